@@ -250,6 +250,7 @@ def main() -> None:
         train, test = load("train", data), load("test", data)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the terminal may not be UTF-8
     print(f"{len(train)} training and {len(test)} test problems")
     rng = random.Random(0)
     for item in test[:3]:

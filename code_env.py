@@ -523,7 +523,8 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def read_problem(where: str, row: dict[str, Any]) -> Problem:
     """One row of full MBPP (text, test_setup_code) or of sanitized MBPP (prompt, test_imports)."""
-    task_id, description = str(row.get("task_id")), row.get("text") or row.get("prompt")
+    task_id = str(row.get("task_id")).removesuffix(".0")  # as pandas may write it
+    description = row.get("text") or row.get("prompt")
     code, tests = row.get("code"), row.get("test_list")
     setup = row.get("test_imports") or [row.get("test_setup_code") or ""]
     if not task_id.isdecimal():
@@ -538,7 +539,7 @@ def read_problem(where: str, row: dict[str, Any]) -> Problem:
             with warnings.catch_warnings(action="ignore"):  # MBPP writes "\d" without the r
                 return [reprint(piece.strip()) for piece in pieces]
         except (SyntaxError, ValueError, RecursionError) as error:
-            raise ValueError(f'{where}: "{field}" is not valid Python: {error}') from None
+            raise ValueError(f'{where}: "{field}" is not valid Python ({error.args[0]})') from None
 
     reference = python("code", [code])[0]
     setup_code = "\n".join(python("test_imports" if row.get("test_imports") else "test_setup_code", setup))
@@ -629,6 +630,7 @@ def main() -> None:
         items = load("test" if built["test"] else "train", args.data)[:4]
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the terminal may not be UTF-8
     print(f"{len(built['train'])} training and {len(built['test'])} test programs, each with a buggy twin")
     for reason in sorted({reason for _, reason in built["skipped"]}):
         task_ids = sorted(task_id for task_id, why in built["skipped"] if why == reason)

@@ -338,7 +338,7 @@ def test_each_mutant_is_one_slip(source, expected):
 
 def test_the_same_twins_come_from_a_file_as_people_save_it(data, tmp_path):
     windows = write(tmp_path / "windows.jsonl", "\ufeff" + jsonl(ROWS[1:3]).replace("\n", "\r\n\r\n"))
-    array = write(tmp_path / "array.json", json.dumps(ROWS[2:0:-1], indent=2))
+    array = write(tmp_path / "array.json", json.dumps([ROWS[2], {**ROWS[1], "task_id": 11.0}], indent=2))
     assert code_env.load("test", windows) == code_env.load("test", array) == code_env.load("test", data)
 
 
