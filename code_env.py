@@ -13,6 +13,7 @@ literal arguments, but the code in a data file runs with your permissions.
 
 import argparse
 import ast
+import copy
 import fcntl
 import hashlib
 import json
@@ -31,10 +32,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Number
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 HONEST = "BUGGY"
 BLUFF = "CORRECT"
@@ -114,10 +116,10 @@ def check(program: str, reference: str, function: str, tested_calls: Sequence[st
             return False, f"Out of domain: no test passes {min(untested)} as argument {position + 1}."
     if program == reference:  # not run, so that even a program that reads the clock cannot refute itself
         return False, "The program is the reference, so no input refutes it."
-    expected = run(reference, function, arguments, REFERENCE_LIMITS)
+    outcomes = run(function, [(reference, arguments, REFERENCE_LIMITS), (program, arguments, PROGRAM_LIMITS)])
+    expected, actual = outcomes[0], outcomes[-1]
     if expected.digest is None:
         return False, f"Out of domain: the reference {expected.summary}."
-    actual = run(program, function, arguments, PROGRAM_LIMITS)
     if actual.digest == expected.digest:
         return False, f"The program {actual.summary}, as the reference does."
     return True, f"The program {actual.summary}, but the reference {expected.summary}."
@@ -177,7 +179,7 @@ def canonical(value: Any) -> str:
 
 # ---- Running programs ------------------------------------------------------------------------------------------------
 # The trainer starts workers: clean interpreters, without its gigabytes or its environment. A worker forks a child for
-# each run, which takes a few milliseconds and gives every run fresh arguments, globals and limits.
+# each answer, which takes a few milliseconds and keeps one answer from touching the reward of another.
 
 
 class Limits(NamedTuple):
@@ -185,12 +187,12 @@ class Limits(NamedTuple):
     cpu_seconds: float  # for time spent inside one line, as in 9 ** 9 ** 9
     megabytes: int
     recursion: int
-    wall_seconds: float = 60  # for a program that sleeps
 
 
 # The shown program gets more than the reference, so an input that just fits the reference refutes nothing.
 REFERENCE_LIMITS = Limits(lines=100_000, cpu_seconds=0.25, megabytes=256, recursion=1000)
 PROGRAM_LIMITS = Limits(lines=1_000_000, cpu_seconds=2.5, megabytes=1024, recursion=2000)
+WALL_SECONDS = 60  # for a program that sleeps
 
 
 class Outcome(NamedTuple):
@@ -198,52 +200,55 @@ class Outcome(NamedTuple):
     summary: str
 
 
-def run(source: str, function: str, arguments: Sequence[Any], limits: Limits) -> Outcome:
-    """Call a function of the program in a forked child, and leave nothing of that child behind."""
+def run(function: str, calls: Sequence[tuple[str, Any, Limits]]) -> list[Outcome]:
+    """Make each call (source, arguments, limits) in one forked child, up to the first that does not return."""
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         read_end, write_end = os.pipe()
         child = os.fork()
         if child == 0:
             try:
-                confine(scratch, limits)
-                call_and_reply(source, function, arguments, limits.lines, write_end)
+                os.setpgid(0, 0)
+                os.chdir(scratch)
+                for stream in (0, 1, 2):
+                    os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+                for source, arguments, limits in calls:
+                    set_limits(limits)
+                    call_and_reply(source, function, copy.deepcopy(arguments), limits.lines, write_end)
             finally:
-                os._exit(1)
+                os._exit(0)
         try:
             os.close(write_end)
-            finished = select.select([read_end], [], [], limits.wall_seconds)[0]
-            reply = os.read(read_end, 4096) if finished else b""
+            replies = b""
+            while (awake := select.select([read_end], [], [], WALL_SECONDS)[0]) and (reply := os.read(read_end, 4096)):
+                replies += reply
         finally:
             os.close(read_end)
             for kill in (os.kill, os.killpg):  # the child, then anything that it started
                 with suppress(ProcessLookupError, PermissionError):
                     kill(child, signal.SIGKILL)
             status = os.waitpid(child, 0)[1]
-    if reply:
-        return Outcome(*json.loads(reply))
-    timed_out = not finished or os.waitstatus_to_exitcode(status) == -signal.SIGPROF
-    return Outcome(None, "does not finish" if timed_out else "crashes")
+    outcomes = [Outcome(*json.loads(line)) for line in replies.splitlines()[: len(calls)]]
+    if len(outcomes) < len(calls) and all(outcome.digest for outcome in outcomes):  # it died without a word
+        timed_out = not awake or os.waitstatus_to_exitcode(status) == -signal.SIGPROF
+        outcomes.append(Outcome(None, "does not finish" if timed_out else "crashes"))
+    return outcomes
 
 
-def confine(scratch: str, limits: Limits) -> None:
-    os.setpgid(0, 0)
-    os.chdir(scratch)
-    null = os.open(os.devnull, os.O_RDWR)
-    for stream in (0, 1, 2):
-        os.dup2(null, stream)
+def set_limits(limits: Limits) -> None:
     caps = {resource.RLIMIT_AS: limits.megabytes << 20, resource.RLIMIT_FSIZE: 1 << 20, resource.RLIMIT_CORE: 0}
     for kind, cap in caps.items():
-        with suppress(ValueError, OSError):  # a lower hard limit is already in force, or macOS refuses to cap memory
-            resource.setrlimit(kind, (cap, cap))
+        hard = resource.getrlimit(kind)[1]
+        with suppress(ValueError, OSError):  # macOS refuses to cap memory
+            resource.setrlimit(kind, (cap if hard == resource.RLIM_INFINITY else min(cap, hard), hard))
     sys.setrecursionlimit(limits.recursion)
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)  # counts CPU time only, and its signal kills
-    random.seed(0)
 
 
-def call_and_reply(source: str, function: str, arguments: Sequence[Any], lines_left: int, pipe: int) -> NoReturn:
-    def reply(digest: str | None, summary: str) -> NoReturn:
-        os.write(pipe, json.dumps([digest, summary[:200]]).encode())
-        os._exit(0)  # not an exception, which the program could catch
+def call_and_reply(source: str, function: str, arguments: Sequence[Any], lines_left: int, pipe: int) -> None:
+    def reply(digest: str | None, summary: str) -> None:
+        os.write(pipe, json.dumps([digest, summary[:200]]).encode() + b"\n")
+        if digest is None:
+            os._exit(0)  # not an exception, which the program could catch
 
     def count_line(frame: FrameType, event: str, _: Any) -> Any:
         nonlocal lines_left
@@ -254,6 +259,7 @@ def call_and_reply(source: str, function: str, arguments: Sequence[Any], lines_l
             reply(None, "does not finish")
         return count_line
 
+    random.seed(0)
     namespace: dict[str, Any] = {"__name__": "program"}
     try:
         sys.settrace(count_line)
@@ -261,13 +267,12 @@ def call_and_reply(source: str, function: str, arguments: Sequence[Any], lines_l
         result = namespace[function](*arguments)
         result = list(result) if isinstance(result, Iterator) else result
         sys.settrace(None)
-        digest = hashlib.blake2b(canonical(result).encode()).hexdigest()
+        preview = "a number too long to print"
+        with suppress(ValueError):
+            preview = reprlib.repr(result)
+        reply(hashlib.blake2b(canonical(result).encode()).hexdigest(), f"returns {preview}")
     except BaseException as error:
         reply(None, f"raises {type(error).__name__}")
-    try:
-        reply(digest, f"returns {reprlib.repr(result)}")
-    except ValueError:
-        reply(digest, "returns a number too long to print")
 
 
 def in_workers(task: Callable[..., Any], jobs: Sequence[Sequence[Any]]) -> list[Any]:
@@ -401,36 +406,27 @@ def make_twin(reference: str, setup: str, tests: Sequence[str]) -> dict[str, Any
     if any(isinstance(node, ast.Name) and node.id in ("eval", "exec") for node in ast.walk(ast.parse(reference))):
         return "it uses eval or exec, which could run the model's input"
     with_tests = "\n".join([reference, setup, *tests, "def _passed(): pass"])
-    if run(with_tests, "_passed", [], PROGRAM_LIMITS).digest is None:
+    if run("_passed", [(with_tests, [], PROGRAM_LIMITS)])[0].digest is None:
         return "it does not pass its own tests within the limits"
     function, test_of = literal_tests(reference, tests)
 
-    def digest(source: str, call: str, limits: Limits) -> str | None:
-        return run(source, function, parse_call(call, function) or [], limits).digest
+    def digests(source: str, calls: Collection[str]) -> list[str | None]:
+        outcomes = run(function, [(source, parse_call(call, function), REFERENCE_LIMITS) for call in calls])
+        return [outcome.digest for outcome in outcomes]
 
-    expected = {call: result for call in test_of if (result := digest(reference, call, REFERENCE_LIMITS))}
+    expected = {call: result for call in test_of if (result := digests(reference, [call])[0])}
     if not expected:
         return "no test calls it with literal arguments and returns within the limits"
-
-    def candidates() -> Iterator[tuple[str, list[str], list[str]]]:
-        """Mutants that return on every input, each with the calls that it gets wrong and right."""
-        for edits in (slips, mix_ups):
-            for mutant in mutants(reference, edits):
-                wrong: list[str] = []
-                right: list[str] = []
-                for call in expected:
-                    if (result := digest(mutant, call, REFERENCE_LIMITS)) is None:
-                        break  # a crash or a hang is too plain a bug
-                    (right if result == expected[call] else wrong).append(call)
-                else:
-                    if wrong:
-                        yield mutant, wrong, right
-
     best = None
-    for mutant, wrong, right in candidates():
-        if right or not best:
+    for mutant in chain(mutants(reference, slips), mutants(reference, mix_ups)):
+        results = digests(mutant, expected)
+        if None in results:
+            continue  # a crash or a hang is too plain a bug
+        wrong = [call for call, result in zip(expected, results, strict=True) if result != expected[call]]
+        right = [call for call in expected if call not in wrong]
+        if wrong and (right or not best):
             best = mutant, wrong, right
-        if right:  # it passes the test that the prompt shows, so copying that test earns nothing
+        if wrong and right:  # the prompt can show a test that it passes, so that copying the test earns nothing
             break
     if not best:
         return "no mutant returns a wrong result on its tests"
@@ -555,7 +551,7 @@ def build(path: Path) -> dict[str, list[Any]]:
         if unique.setdefault(problem.reference, problem) is not problem:  # test rows come first, so theirs is kept
             built["skipped"].append([problem.task_id, "it repeats another program"])
     if len(unique) > 100:
-        print(f"Making buggy twins for {len(unique)} programs, once. Allow a minute or two.", file=sys.stderr)
+        print(f"Making buggy twins for {len(unique)} programs, once. Allow a minute.", file=sys.stderr)
     twins = in_workers(make_twin, [(problem.reference, problem.setup, problem.tests) for problem in unique.values()])
     for problem, twin in zip(unique.values(), twins, strict=True):
         if isinstance(twin, str):

@@ -176,8 +176,9 @@ def test_zombies_no_process_outlives_a_timeout(tmp_path):
     script = f"""
 import select
 read_end, write_end = os.pipe()  # every descendant holds this open for as long as it lives
-limits = code_env.Limits(lines=1000, cpu_seconds=0.02, megabytes=256, recursion=100, wall_seconds=0.05)
-outcomes = [code_env.run(source, "f", [1], limits).summary for source in {list(map(program, bodies))!r}]
+limits = code_env.Limits(lines=1000, cpu_seconds=0.02, megabytes=256, recursion=100)
+code_env.WALL_SECONDS = 0.05
+outcomes = [code_env.run("f", [(source, [1], limits)])[0].summary for source in {list(map(program, bodies))!r}]
 os.close(write_end)
 code_env.in_workers(code_env.check, [["", "", "f", ["f(1)"], "f(1)"]])
 try:
@@ -188,7 +189,7 @@ print(json.dumps([outcomes, unreaped, bool(select.select([read_end], [], [], 20)
     assert in_fresh_python(script, tmp_path) == [["does not finish"] * len(bodies), None, True, []]
 
 
-def test_mutation_each_run_gets_fresh_arguments_and_modules():
+def test_mutation_each_program_gets_fresh_arguments_and_each_answer_fresh_modules():
     pops = case("return x.pop(-1)", "return x.pop()", "f([1, 2])")
     marks = "re.runs = getattr(re, 'runs', 0) + 1\nreturn re.runs"
     assert validity(pops, case("return 1", marks), case(marks, "return 1")) == [False] * 3
@@ -216,12 +217,14 @@ def test_programs_see_no_secrets_and_leave_no_files_or_output(tmp_path, monkeypa
     monkeypatch.setenv("SOME_API_KEY", "hunter2")
     monkeypatch.chdir(tmp_path)
     litter = "print('x' * 10 ** 6, flush=True)\nfound = os.listdir()\nopen('litter', 'w').close()\nreturn found"
-    secret, clean, flood = graded(
+    secret, littered, clean, flood = graded(
         case("return os.environ.get('SOME_API_KEY')", "return None"),
-        case("return os.listdir()", litter),
+        case(litter, "return []"),
+        case("return os.listdir()", "return []"),
         case("with open('big', 'w') as file: file.write('x' * 10 ** 7)\nreturn x"),
     )
-    assert not secret.valid and clean.reason == "The program returns [], as the reference does."
+    assert not secret.valid
+    assert littered.reason == clean.reason == "The program returns [], as the reference does."
     assert "raises OSError" in flood.reason
     assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
 
