@@ -13,6 +13,7 @@ import json
 import os
 import random
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -250,6 +251,7 @@ def main() -> None:
         train, test = load("train", data), load("test", data)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when piped into head
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the terminal may not be UTF-8
     print(f"{len(train)} training and {len(test)} test problems")
     rng = random.Random(0)

@@ -626,6 +626,7 @@ def main() -> None:
         items = load("test" if built["test"] else "train", args.data)[:4]
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when piped into head
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the terminal may not be UTF-8
     print(f"{len(built['train'])} training and {len(built['test'])} test programs, each with a buggy twin")
     for reason in sorted({reason for _, reason in built["skipped"]}):
