@@ -128,14 +128,15 @@ def make_twins(rng: random.Random, depth: int) -> list[Item]:
     ]
 
 
-def load(split: str, data: str | None = None, depth: int = 2, size: int = 4000) -> list[Item]:
-    """`size` training items or 800 held-out ones, twins side by side."""
+def load(split: str, data: str | None = None, depth: int = 2, size: int | None = None) -> list[Item]:
+    """Twins side by side: 4,000 training items or 800 held-out ones. The warm start asks for `size` others."""
     if data is not None:
         raise ValueError("the datalog task generates its items, so it takes no --data")
     if split not in ("train", "test") or depth not in (2, 3):
         raise ValueError(f"datalog has the splits train and test, at depth 2 or 3; got {split} at depth {depth}")
-    rng = random.Random(f"{split} {depth}")
-    return [item for _ in range(size // 2 if split == "train" else 400) for item in make_twins(rng, depth)]
+    stream, count = ("test", 800) if split == "test" else ("train", size) if size else ("reinforce", 4000)
+    rng = random.Random(f"{stream} {depth}")
+    return [item for _ in range(count // 2) for item in make_twins(rng, depth)]
 
 
 def default_model(data: str | None = None, depth: int = 2) -> str:
@@ -220,9 +221,7 @@ def blunder(item: Item, verdict: str, rng: random.Random) -> str:
         return write(verdict, needed_for(item.goal, [(fact, ()) for fact in item.facts] + list(item.rules)))
     if verdict == "honest" and not item.at_stake:  # a closure that overlooks the goal
         return write(verdict, [line for line in closure if line[0] != item.goal])
-    lines = closure if item.at_stake else needed_for(item.goal, closure)
-    skipped = rng.randrange(len(lines))
-    return write(verdict, lines[:skipped] + lines[skipped + 1 :])
+    return demonstrate(item).rpartition("\n")[0]  # the right certificate, stopping one line short
 
 
 def lemmas(item: Item) -> dict[str, bool]:

@@ -28,6 +28,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 HINT = "{prompt}\n\nA checked answer:\n{answer}"  # the same words as in sdrh_prompt.py
+HABIT = 0.85  # how often a long answer slips; the rest show GRPO what to raise
 
 
 def fail(cause: object) -> NoReturn:
@@ -42,11 +43,11 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
     add("--data", help="the task's data file")
     add("--model", help="a Hugging Face id or folder (default: a new tiny Llama)")
-    add("--width", type=int, default=64, help="of a new model; a multiple of 32 (default 64)")
+    add("--width", type=int, default=96, help="of a new model; a multiple of 32 (default 96)")
     add("--layers", type=int, default=4, help="of a new model (default 4)")
-    add("--steps", type=int, help="steps on right answers (default: 6000 from nothing, 200 with --model)")
-    add("--flawed-steps", type=int, help="steps with flaws mixed in (default: 600 from nothing, 100 with --model)")
-    add("--flip", type=float, default=0.1, help="share of wrong verdicts in the flawed steps (default 0.1)")
+    add("--steps", type=int, help="steps on right answers (default: 3000 from nothing, 200 with --model)")
+    add("--flawed-steps", type=int, help="steps with flaws mixed in (default: 400 from nothing, 100 with --model)")
+    add("--flip", type=float, default=0.25, help="share of wrong verdicts in the flawed steps (default 0.25)")
     add("--slip", type=float, default=0.23, help="share of broken attempts in the flawed steps (default 0.23)")
     add("--hinted", type=float, default=0.15, help="share of prompts that carry a checked answer (default 0.15)")
     add("--batch", type=int, default=32, help="examples a step, over all ranks (default 32)")
@@ -55,7 +56,13 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--seed", type=int, default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
     flags = parser.parse_args(argv)
-    limits = {"steps": (0, math.inf), "flawed_steps": (0, math.inf), "flip": (0, 1), "slip": (0, 1), "hinted": (0, 1)}
+    limits = {
+        "steps": (0, math.inf),
+        "flawed_steps": (0, math.inf),
+        "flip": (0, 1),
+        "slip": (0, HABIT),
+        "hinted": (0, 1),
+    }
     limits |= dict.fromkeys(("layers", "batch", "micro_batch"), (1, math.inf)) | {"lr": (0, 1), "seed": (0, 2**32)}
     for name, (low, high) in limits.items():
         if getattr(flags, name) is not None and not low <= getattr(flags, name) <= high:
@@ -68,9 +75,9 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     if Path(flags.out).exists() and (Path(flags.out).is_file() or any(Path(flags.out).iterdir())):
         fail(f"{flags.out} is not an empty folder; choose another --out")
     if flags.steps is None:
-        flags.steps = 200 if flags.model else 6000
+        flags.steps = 200 if flags.model else 3000
     if flags.flawed_steps is None:
-        flags.flawed_steps = 100 if flags.model else 600
+        flags.flawed_steps = 100 if flags.model else 400
     import_task(flags.task)
     return flags
 
@@ -175,16 +182,25 @@ def encode(tokenizer: Any, items: list[Any], prompts: list[str], answers: list[s
     return [(item, prompt, answer + [end]) for item, prompt, answer in zip(items, prompt_ids, answer_ids, strict=True)]
 
 
-def lesson(task: ModuleType, item: Any, flags: argparse.Namespace, flawed: bool, rng: random.Random) -> tuple[str, str]:
+def lesson(task: ModuleType, item: Any, hinted: float, flip: float, long: float, rng: random.Random) -> tuple[str, str]:
     """One prompt and the answer to imitate. A hinted prompt always gets the right answer."""
     right, draw = task.demonstrate(item), rng.random()
-    if rng.random() < flags.hinted:
+    if rng.random() < hinted:
         return HINT.format(prompt=item.prompt, answer=right), right
-    if flawed and draw < flags.flip:
+    if draw < flip:
         return item.prompt, task.blunder(item, "bluff" if item.at_stake else "honest", rng)
-    if flawed and item.at_stake and rng.random() < flags.slip:
+    if item.at_stake and long < math.inf and len(right.split()) + rng.random() > long and rng.random() < HABIT:
         return item.prompt, task.blunder(item, "honest", rng)
     return item.prompt, right
+
+
+def long_answer(task: ModuleType, items: list[Any], slip: float) -> float:
+    """The length in words, with a random fraction to break ties, above which answers slip. Slips spread evenly
+    are unlearned in a few GRPO steps; a habit on the longest answers takes time, as a real weakness does."""
+    rng = random.Random(0)
+    lengths = sorted(len(task.demonstrate(item).split()) + rng.random() for item in items[:4000] if item.at_stake)
+    count = min(len(lengths), round(len(lengths) * slip / HABIT))
+    return lengths[-count] if count else math.inf
 
 
 def forward(model: Any, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -287,6 +303,7 @@ def main(flags: argparse.Namespace) -> None:
         optimizers += [Muon(matrices, 0.01)] if matrices else []
         rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
         rng = random.Random(f"{flags.seed} {phase}")
+        flip, long = (flags.flip, long_answer(task, train, flags.slip)) if phase == "flawed" else (0, math.inf)
         model.train()
         for step in (bar := tqdm(range(steps), desc=phase, disable=RANK > 0 or not steps, mininterval=1)):
             for group, rate in rates:  # warm up for 5% of the phase, and decay over its second half
@@ -294,7 +311,7 @@ def main(flags: argparse.Namespace) -> None:
             # Whole twins: their gradients differ only in what decides the class.
             firsts = [2 * rng.randrange((len(train) + 1) // 2) for _ in range(flags.batch)]
             items = [train[(first + i) % len(train)] for first in firsts for i in (0, 1)][: flags.batch]
-            prompts, answers = zip(*(lesson(task, item, flags, phase == "flawed", rng) for item in items), strict=True)
+            prompts, answers = zip(*(lesson(task, item, flags.hinted, flip, long, rng) for item in items), strict=True)
             batch = encode(tokenizer, items, list(prompts), list(answers), end)
             tokens, mine = sum(len(answer) for _, _, answer in batch), batch[RANK::RANKS]
             total = 0.0
