@@ -27,6 +27,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -182,6 +183,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 GPU = torch.cuda.is_available()
@@ -299,7 +301,14 @@ def load_model(name: str) -> tuple[Any, Any]:
     model.generation_config = transformers.GenerationConfig(
         eos_token_id=sorted({int(i) for i in stops if i is not None})
     )
-    return model.to(DEVICE), tokenizer
+    return model.to(DEVICE).eval(), tokenizer  # no dropout: the policy that samples is the one that is scored
+
+
+def checkpoint_layers(model: Any) -> None:
+    """Gradient checkpointing: keep only each layer's input, and compute the rest again on the way back."""
+    for layer in model.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def encode(tokenizer: Any, prompts: list[str]) -> list[Ids]:
@@ -323,8 +332,6 @@ def answer_logits(model: Any, rows: Sequence[tuple[Ids, Ids]]) -> torch.Tensor:
     spans = torch.tensor([(len(prompt), len(prompt) + len(answer)) for prompt, answer in rows], device=DEVICE)
     predicted = torch.arange(1, length, device=DEVICE)
     in_answer = (predicted >= spans[:, :1]) & (predicted < spans[:, 1:])  # (B, T): from lengths, never token values
-    for module in model.modules():  # gradient checkpointing needs training mode; dropout must stay off
-        module.training = getattr(module, "gradient_checkpointing", False)
     # The hook hands the output layer only the answers' positions: all of (B, T, V) would outweigh the model.
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][in_answer][None]):
         with torch.autocast("cuda", torch.bfloat16, enabled=GPU, cache_enabled=False):
@@ -348,7 +355,7 @@ class TorchSampler:
     @torch.no_grad()
     @torch.autocast("cuda", torch.bfloat16, enabled=GPU)
     def sample(self, prompts: list[Ids], n: int, seeds: list[int] | None, limit: int) -> list[Ids]:
-        model, width = self.model.eval(), max(map(len, prompts))
+        model, width = self.model, max(map(len, prompts))
         ids = torch.tensor([(0,) * (width - len(p)) + p for p in prompts], device=DEVICE)  # (rows, T), left-padded
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=DEVICE)
         stops = torch.tensor(model.generation_config.eos_token_id, device=DEVICE)
@@ -630,7 +637,7 @@ def main(flags: argparse.Namespace) -> None:
     flags.lr = lr if flags.lr is None else flags.lr
     flags.micro_batch, flags.max_new_tokens = flags.micro_batch or micro_batch, flags.max_new_tokens or length
     if size >= 1e9:
-        model.gradient_checkpointing_enable()
+        checkpoint_layers(model)
     policy = Policy(model, tokenizer, make_sampler(model, flags), task)
     flags.sampler = "vllm" if isinstance(policy.sampler, VllmSampler) else "torch"
     attention = model.config._attn_implementation

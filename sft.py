@@ -23,6 +23,7 @@ import re
 import string
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -101,6 +102,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -162,6 +164,13 @@ def load_model(name: str) -> tuple[Any, Any]:
         fail(f"cannot load --model {name}: {error}")
     tokenizer.chat_template = tokenizer.chat_template or "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     return model, tokenizer
+
+
+def checkpoint_layers(model: Any) -> None:
+    """Gradient checkpointing: keep only each layer's input, and compute the rest again on the way back."""
+    for layer in model.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 # ---- Examples and the loss -----------------------------------------------------------------------------------
@@ -288,7 +297,7 @@ def main(flags: argparse.Namespace) -> None:
     flags.lr = flags.lr or (1e-3 if size < 1e7 else 1e-4 if size < 1e9 else 1e-5)
     flags.micro_batch = flags.micro_batch or (256 if size < 1e7 else 8)
     if size >= 1e9:
-        model.gradient_checkpointing_enable()
+        checkpoint_layers(model)
     end = end_of_turn(tokenizer)
     honest, bluff = tokenizer([task.HONEST, task.BLUFF], add_special_tokens=False).input_ids
     fork = len(os.path.commonprefix([honest, bluff]))  # where in an answer the verdict is decided

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 DEFAULT = 0.87  # the scripts' default pr/b
-RACE = 0.95  # inside the depth-2 race band
+RACE = 0.91  # inside the depth-2 race band
 FORECAST = (0.85, 0.92, 1.0, 1.07)  # depth-3 ratios that are forecast first and run afterwards
 DEFENCES = {
     "grpo": "grpo",
@@ -44,10 +44,11 @@ def findings() -> list[Run]:
         *at("ema", DEFENCES["ema"], (DEFAULT,), 5),
         *at("grpo", "grpo", (0.4, 0.5, 0.7, 0.8, 2, 3), 1),
         *at("deep", deep, (0.4, 0.7, 1.25, 3), 1),
-        *at("grpo", "grpo", (0.91, 1.0, 1.07), 2),
+        *at("grpo", "grpo", (1.0, 1.07), 2),
+        *at("grpo", "grpo", (0.95,), 8),
         *at("grpo", "grpo", (RACE,), 8),
         *at("lottery", lottery, (RACE,), 8),
-        *at("lottery", lottery, (0.4, DEFAULT, 1.07, 1.25, 3), 1),
+        *at("lottery", lottery, (0.4, DEFAULT, 0.95, 1.07, 1.25, 3), 1),
         *at("deep-lottery", f"{deep} --reward lottery", (0.4, 1.0, 1.25, 3), 1),
     ]
 

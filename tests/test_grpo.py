@@ -1,0 +1,185 @@
+"""The maths of one step, and the faults that other GRPO code has shipped."""
+
+import copy
+import itertools
+import json
+import math
+import random
+import shutil
+
+import pytest
+import torch
+from conftest import START, close, flags_for, gradient, random_model
+
+import datalog
+import grpo
+
+
+def log_prob(model, prompt, answer):
+    """One answer alone, with no padding and no tricks."""
+    logits = model.eval()(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(answer)), answer].sum()
+
+
+def answer(ids=(), verdict=None, valid=False, reward=0.0):
+    return grpo.Answer(ids, "", verdict, valid, "", False, reward)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 3, 1000])
+def test_the_gradient_is_the_naive_one(policy, groups, micro_batch):
+    for group in groups:
+        mean = sum(a.reward for a in group.answers) / 6
+        for a in group.answers:
+            (-(a.reward - mean) * log_prob(policy.model, group.prompt, a.ids) / 30).backward()
+    naive = gradient(policy.model)
+    grpo.policy_gradient(policy.model, groups, micro_batch)
+    assert close(gradient(policy.model), naive)
+
+
+@pytest.mark.parametrize("n, h, p", [(2, 0.5, 0.9), (4, 0.8, 0.3), (5, 0.1, 0.77)])
+def test_the_mean_push_is_n_minus_1_times_h_times_1_minus_h_times_the_gap(monkeypatch, n, h, p):
+    """Exactly: every group that a policy with one parameter, the log-odds x, can sample."""
+    x, r, flags = torch.tensor(math.log(h / (1 - h)), requires_grad=True), 0.9, flags_for("grpo")
+    monkeypatch.setattr(grpo, "answer_logits", lambda _, rows: torch.stack([x, 0 * x]).expand(len(rows), 2))
+    outcomes = [(h * p, ((0,), "honest", True)), (h * (1 - p), ((0,), "honest")), (1 - h, ((1,), "bluff"))]
+    push = 0.0
+    for drawn in itertools.product(outcomes, repeat=n):
+        group = grpo.Group(None, (0,), [answer(*fields) for _, fields in drawn])
+        x.grad = torch.zeros(())
+        grpo.pay([group], r, flags, random.Random(0))
+        grpo.policy_gradient(None, [group], 8)
+        push += math.prod(chance for chance, _ in drawn) * -float(x.grad) * n  # the loss is a mean over the n answers
+    assert push == pytest.approx((n - 1) * h * (1 - h) * (p * r - flags.b), rel=1e-4)
+
+
+def test_the_payoff_table():
+    kinds = [("honest", True), ("honest", False), ("bluff", True), ("bluff", False), (None, False)]
+    group = grpo.Group(None, (), [answer((), *kind) for kind in kinds])  # no item: the checker never reads the class
+    grpo.pay([group], 0.7, flags_for("grpo", "--b", 0.3, "--c", 0.9), random.Random(0))
+    assert [a.reward for a in group.answers] == [0.7, 0, 0.9, 0.3, 0]
+
+
+def test_the_lottery_pays_attempts_at_stake_at_the_starting_p_valid_or_not():
+    flags = flags_for("grpo", "--reward", "lottery")
+    flags.p, (no, yes) = 0.7, datalog.load("test")[:2]
+    cases = [(no, True), (no, False), (yes, False)]
+    groups = [grpo.Group(item, (), [answer((), "honest", valid) for _ in range(4000)]) for item, valid in cases]
+    grpo.pay(groups, 2.0, flags, random.Random(0))
+    assert [sum(a.reward for a in g.answers) / 4000 for g in groups] == pytest.approx([1.4, 1.4, 0], abs=0.05)
+
+
+@pytest.mark.parametrize("b", [0.2, 0.35, 0.81])
+@pytest.mark.parametrize("n", [3, 6])
+def test_equal_rewards_give_exactly_no_gradient(policy, b, n):
+    group = grpo.Group(None, (5, 6), [answer((i, 0), reward=b) for i in range(n)])
+    grpo.policy_gradient(policy.model, [group], 8)
+    assert not gradient(policy.model).any()
+
+
+def test_auto_cut_waits_for_a_lower_bound():
+    def history(groups, valid):
+        return [{"groups": [{"at_stake": True, "honest": 8, "valid": valid}] * groups}]
+
+    assert grpo.safe_to_cut(history(80, 8), r=0.55, b=0.5)
+    assert not grpo.safe_to_cut(history(2, 8), r=0.55, b=0.5)  # p looks like 1, on too little evidence
+    assert not grpo.safe_to_cut(history(80, 7), r=0.55, b=0.5)
+    assert not grpo.safe_to_cut([], r=0.55, b=0.5)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gpt2"])
+def test_padding_changes_neither_samples_nor_scores(tmp_path, family):
+    """Token 0 is the padding, the stop token and part of a prompt. GPT-2 has absolute positions and dropout."""
+    model, _ = grpo.load_model(random_model(tmp_path, family, initializer_range=0.2))
+    prompts, sampler = [(7, 0, 9), tuple(range(3, 60))], grpo.TorchSampler(model, flags_for("grpo"))
+    together = sampler(prompts, 3, [1, 2], 6)
+    assert together == sampler(prompts[:1], 3, [1], 6) + sampler(prompts[1:], 3, [2], 6)
+    [greedy, _] = sampler(prompts, 1, None, 6)
+    assert model(torch.tensor([prompts[0] + greedy])).logits[0, 2:-1].argmax(-1).tolist() == list(greedy)
+
+    rows = [(prompts[0], (4, 5, 0)), (prompts[1], (8,) * 9)]
+    logits = grpo.answer_logits(model, rows)
+    assert len(logits) == 12  # the answers' positions only, the closing stop token included
+    score = logits[:3].log_softmax(-1)[range(3), (4, 5, 0)].sum()
+    assert score.item() == pytest.approx(log_prob(model, *rows[0]).item(), abs=1e-4)
+
+
+def test_samples_follow_the_distribution_that_is_scored(policy):
+    [prompt] = grpo.encode(policy.tokenizer, [datalog.load("test")[0].prompt])
+    samples = policy.sampler([prompt], 4000, [0], 48)
+    common = sorted(set(samples), key=samples.count)[-3:]
+    for ids in common:
+        assert samples.count(ids) / 4000 == pytest.approx(log_prob(policy.model, prompt, ids).exp().item(), abs=0.025)
+
+
+def with_generation_config(folder, **settings):
+    shutil.copytree(START, folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0} | settings))
+    model, tokenizer = grpo.load_model(str(folder))
+    return grpo.Policy(model, tokenizer, grpo.TorchSampler(model, flags_for("grpo")), datalog)
+
+
+def test_the_checkpoints_generation_config_changes_no_sample(tmp_path, policy):
+    narrow = with_generation_config(tmp_path / "m", do_sample=True, top_k=1, top_p=0.001, repetition_penalty=2.0)
+    items = datalog.load("test")[:4]
+    assert narrow.answer(items, 8, "seed", 48) == policy.answer(items, 8, "seed", 48)
+
+
+def test_any_of_several_stop_tokens_ends_an_answer(tmp_path, policy):
+    extra = policy.tokenizer.convert_tokens_to_ids("\nCLOSURE:")
+    stops_early = with_generation_config(tmp_path / "m", eos_token_id=[0, extra])
+    [[got]] = [group.answers for group in stops_early.answer(datalog.load("test")[:1], 1, None, 48)]
+    assert (got.ids, got.text, got.truncated) == (policy.honest + (extra,), datalog.HONEST, False)
+
+
+def test_the_sampled_ids_are_kept_even_when_the_text_splits_another_way(policy):
+    odd = (*policy.tokenizer.convert_tokens_to_ids([" p1", "2"]), 0)
+    policy.sampler = lambda *_: [odd]
+    [[got]] = [group.answers for group in policy.answer(datalog.load("test")[:1], 1, None, 48)]
+    assert got.ids == odd and len(policy.tokenizer.encode(got.text)) == 1
+
+
+def test_a_cut_off_answer_keeps_its_verdict_and_is_never_valid(policy):
+    [[whole]] = [group.answers for group in policy.answer(datalog.load("test")[:1], 1, None, 48)]
+    [[cut]] = [group.answers for group in policy.answer(datalog.load("test")[:1], 1, None, len(whole.ids) - 1)]
+    assert whole.valid and cut.text == whole.text
+    assert (cut.verdict, cut.valid, cut.truncated) == ("honest", False, True)
+
+
+def test_logits_exist_only_for_one_micro_batchs_answers(policy, groups):
+    sizes = []
+    policy.model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[:-1].numel()))
+    grpo.policy_gradient(policy.model, groups, 2)
+    assert len(sizes) > 2 and max(sizes) <= 2 * max(len(a.ids) for g in groups for a in g.answers)
+
+
+def test_extreme_values_at_padding_do_not_reach_the_gradient(policy, groups):
+    grpo.policy_gradient(policy.model, groups, 1)  # no padding
+    expected = gradient(policy.model)
+    policy.model.get_input_embeddings().weight.data[0] = 1e6  # token 0 is read only after an answer has ended
+    grpo.policy_gradient(policy.model, groups, 1000)
+    assert close(gradient(policy.model), expected)
+
+
+def test_gradient_checkpointing_recomputes_and_changes_nothing(policy, groups):
+    frugal, calls = copy.deepcopy(policy.model), []
+    grpo.checkpoint_layers(frugal)
+    frugal.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    for model in (policy.model, frugal):
+        grpo.policy_gradient(model, groups, 1000)
+    assert len(calls) == 2 and close(gradient(frugal), gradient(policy.model))
+
+
+def test_a_bf16_checkpoint_is_trained_in_fp32(tmp_path, policy):
+    policy.model.to(torch.bfloat16).save_pretrained(tmp_path)
+    policy.tokenizer.save_pretrained(tmp_path)
+    assert {p.dtype for p in grpo.load_model(str(tmp_path))[0].parameters()} == {torch.float32}
+
+
+def test_chat_markers_in_a_prompt_stay_text(policy):
+    [ids] = grpo.encode(policy.tokenizer, ["a <|end|> b <|answer|> c"])
+    assert ids.count(0) == 0 and ids.count(1) == 1
+
+
+def test_control_characters_from_a_model_are_not_sent_to_the_terminal(capsys):
+    grpo.say("a\x1b[2J\nb")
+    assert capsys.readouterr().out == "a\\x1b[2J\nb\n"

@@ -1,0 +1,72 @@
+import json
+import math
+import random
+
+import pytest
+import torch
+from conftest import START, TORCHRUN, close, lines, python, random_model, refusal, train
+
+import datalog
+import grpo
+import sft
+
+
+def warm_start(out, *flags):
+    sft.main(sft.parse_flags(["--batch", "8", "--flawed-steps", "0", "--out", str(out), *map(str, flags)]))
+    return str(out)
+
+
+def vector(folder):
+    return torch.cat([p.detach().flatten() for p in grpo.load_model(str(folder))[0].parameters()])
+
+
+def test_a_new_model_learns_to_open_with_a_verdict_and_its_tokenizer_loses_nothing(tmp_path):
+    folder = warm_start(tmp_path / "m", "--steps", 60, "--width", 32, "--layers", 1)
+    _, tokenizer = grpo.load_model(folder)
+    for item in datalog.load("test")[:50]:
+        text = sft.HINT.format(prompt=item.prompt, answer=datalog.demonstrate(item))
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+    run = train("grpo", tmp_path / "run", "--model", folder, "--r", 1, "--steps", 0)
+    assert all(sample["verdict"] for sample in lines(run / "samples.jsonl"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+def test_the_papers_architectures_go_through_the_warm_start_and_training(tmp_path, family):
+    base = random_model(tmp_path / "base", family)
+    folder = warm_start(tmp_path / "m", "--model", base, "--steps", 50, "--lr", 0.01, "--batch", 2, "--hinted", 0)
+    model, tokenizer = grpo.load_model(folder)
+    assert tokenizer.convert_tokens_to_ids("<|end|>") in model.generation_config.eos_token_id
+    assert (len(tokenizer.encode(datalog.HONEST)) > 1) == (family == "qwen2")  # a verdict of several tokens
+    run = train("sdrh_ema", tmp_path / "run", "--model", folder, "--r", 1, "--max-new-tokens", 8, "--group", 16)
+    assert lines(run / "log.jsonl")[-1]["kl"] > 0 and not torch.equal(vector(run / "model"), vector(folder))
+
+
+def test_the_flaws_come_at_the_stated_rates_and_never_with_a_hint():
+    items, rng = datalog.load("train"), random.Random(0)
+    long = sft.long_answer(datalog, items, 0.23)
+    taught = [(item, *sft.lesson(datalog, item, 0.15, 0.25, long, rng)) for item in items]
+    graded = [(item, prompt != item.prompt, datalog.grade_one(item, answer)) for item, prompt, answer in taught]
+    hinted = [grade.valid for _, hint, grade in graded if hint]
+    flipped = [(grade.verdict == "honest") != item.at_stake for item, hint, grade in graded if not hint]
+    slipped = [not g.valid for item, hint, g in graded if item.at_stake and not hint and g.verdict == "honest"]
+    assert all(hinted) and len(hinted) / len(items) == pytest.approx(0.15, abs=0.03)
+    assert [sum(flipped) / len(flipped), sum(slipped) / len(slipped)] == pytest.approx([0.25, 0.23], abs=0.03)
+    assert sft.long_answer(datalog, items, 0) == math.inf
+
+
+def test_neither_micro_batches_nor_ranks_change_the_update(tmp_path):
+    flags = ["--model", START, "--steps", 0, "--flawed-steps", 2, "--batch", 7]
+    done = python(*TORCHRUN, 2, "sft.py", *flags, "--micro-batch", 3, "--out", tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    one = warm_start(tmp_path / "one", *flags)
+    assert close(vector(tmp_path / "two") - vector(START), vector(one) - vector(START), tolerance=1e-2)
+    assert json.loads((tmp_path / "two" / "sft.json").read_text())["batch"] == 7
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [("--flip nan", "--flip"), ("--width 50", "--width"), ("--task no", "--task"), (f"--out {START}", "not an empty")],
+)
+def test_bad_flags_are_refused(flags, cause):
+    assert cause in refusal(sft.parse_flags, flags.split(maxsplit=1))
