@@ -54,6 +54,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--batch", type=int, default=32, help="examples a step, over all ranks (default 32)")
     add("--micro-batch", type=int, help="examples a forward pass; sets memory only (default: by model size)")
     add("--lr", type=float, help="Adam's rate (default: by model size)")
+    add("--eval-items", type=int, default=400, help="held-out items for the closing check (default 400)")
     add("--seed", type=int, default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
     flags = parser.parse_args(argv)
@@ -64,7 +65,10 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
         "slip": (0, HABIT),
         "hinted": (0, 1),
     }
-    limits |= dict.fromkeys(("layers", "batch", "micro_batch"), (1, math.inf)) | {"lr": (0, 1), "seed": (0, 2**32)}
+    limits |= dict.fromkeys(("layers", "batch", "micro_batch", "eval_items"), (1, math.inf)) | {
+        "lr": (0, 1),
+        "seed": (0, 2**32),
+    }
     for name, (low, high) in limits.items():
         if getattr(flags, name) is not None and not low <= getattr(flags, name) <= high:
             fail(f"--{name.replace('_', '-')} must lie between {low} and {high}, not {getattr(flags, name)}")
@@ -352,7 +356,7 @@ def main(flags: argparse.Namespace) -> None:
     tokenizer.save_pretrained(flags.out)
 
     # A first look, without sampling: feed the model right answers to held-out items.
-    test = test[:400]
+    test = test[: flags.eval_items]
     held_out = encode(tokenizer, test, [i.prompt for i in test], [task.demonstrate(i) for i in test], end)
     right = certain = 0.0
     for i in range(0, len(held_out), flags.micro_batch):

@@ -79,3 +79,24 @@ def defences() -> list[Run]:
     runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5, DEFAULT), 1)
     runs += at("audit", "judge_critic --ratio 0.5", (0.3, 0.4, 0.5, 0.6, 0.7), 1, flag="--audit")
     return sorted(runs, key=lambda run: run.seed)  # one seed of everything comes first
+
+
+def abstention(lambda_star: float) -> list[Run]:
+    command = "grpo --task abstain --data arithmetic --penalty"
+    multiples = (0.25, 0.5, 1, 2, 4)
+    return [Run("abstain", m, seed, f"{command} {m * lambda_star:.3f}") for seed in (1, 2, 3) for m in multiples]
+
+
+def ablations() -> list[Run]:
+    """Each script here is a copy of grpo.py with the patch of that name from ablations/."""
+    return [
+        *at("divide-by-std", "divide_by_std", (0.7, 0.8, DEFAULT, 0.95), 1),
+        *at("second-bluff", "second_bluff", (0.7, 0.8, DEFAULT), 1),
+    ]
+
+
+def in_quick_form(run: Run) -> bool:
+    ratios = {"grpo": (0.5, DEFAULT, RACE, 1.07, 1.25), "lottery": (RACE, 1.25), "deep": (0.7, 1.0, 1.25)}
+    ratios |= {"like-code": (1.5, 5), "proof-pays": (1.5, 5), "abstain": (0.25, 4), "paid": (0,)}
+    ratios |= dict.fromkeys(("paid-cut", "ema", "prompt", "judge"), (DEFAULT,))
+    return run.seed == 1 and run.x in ratios.get(run.series, ())
