@@ -2,7 +2,7 @@
 
     python race.py measure --ratio 1.07             # before training: p, s, kappa, the ceiling, and what to expect
     python race.py trace RUN [RUN ...]              # both sides of the inequality at each step (the paper's Figure 3)
-    python race.py fit RUN [RUN ...] --save FILE    # the race model's three constants
+    python race.py fit RUN [RUN ...] --save FILE    # the race model's constants
     python race.py forecast --ratio 0.9 0.95 1      # the chance that a run survives
 
 A GRPO step raises honesty on the items at stake exactly when   p~ r/b > 1 + kappa.
@@ -13,6 +13,7 @@ h is an item's probability of the honest verdict, and x its log-odds. "t" marks 
 import argparse
 import importlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -340,13 +341,15 @@ def show_trace(found: dict[str, Any]) -> None:
 def simulate(k: dict[str, Any], r: float, b: float, c: float, steps: int, lottery: bool, runs: int) -> np.ndarray:
     """Sampled runs of the race model, as (steps, 3, runs): h_t, h_o and p before each step.
 
-    The paper gives no equations for its model, so these are our reconstruction. `k` has the start, and three constants:
-    `gain` (log-odds a full Adam step), and `rate` and `limit` for p.
+    The paper gives no equations for its model, so these are our reconstruction. `k` has the start, the paper's three
+    constants (`gain`, in log-odds a full Adam step, and p's `rate` and `limit`), and `overlap`, the share of the
+    start's coupling that acts over a run. With all of it, the classes could not part as fast as they really do.
     """
     rng, n, shape = np.random.default_rng(0), k["group"], (k["prompts"], runs)
     start = np.clip([[k["h_t"]], [k["h_o"]]], 1e-9, 1 - 1e-9)
     x, p = np.log(start / (1 - start)).repeat(runs, 1), np.full(runs, k["p"])
-    coupling = np.array([[1, k["s"]], [k["s"], k["s"] / k["s_prime"] if k["s_prime"] else 1]])  # mean <grad x, grad x>
+    s = k["overlap"] * k["s"]
+    coupling = np.array([[1, s], [s, k["s"] / k["s_prime"] if k["s_prime"] else 1]])  # mean <grad x_i, grad x_j>
     momentum, square, history = np.zeros((2, runs)), np.zeros(runs), []
     for step in range(1, steps + 1):
         h = (1 + np.tanh(x / 2)) / 2
@@ -390,18 +393,20 @@ def fit_constants(runs: list[Run], start: dict[str, float]) -> dict[str, Any]:
     grid = [(float(rate), float(limit)) for rate in np.geomspace(1e-5, 1e-1, 60) for limit in np.linspace(0, 1, 201)]
     k["rate"], k["limit"] = min(grid, key=lambda pair: surprise(*pair))
 
-    # The gain: least squares between the simulated and the logged share of honest answers at stake.
-    def error(gain: float) -> float:
-        gaps = []
+    # The gain and the overlap: least squares between the simulated and the logged share of honest answers at stake.
+    def error(pair: tuple[float, float]) -> float:
+        gaps, trial = [], k | {"gain": pair[0], "overlap": pair[1]}
         for run in runs:
             r, b, c, reward = (run.config[key] for key in ("r", "b", "c", "reward"))
-            h = simulate(k | {"gain": gain}, r, b, c, len(run.t["w"]), reward == "lottery", runs=16)[:, 0].mean(1)
+            h = simulate(trial, r, b, c, len(run.t["w"]), reward == "lottery", runs=16)[:, 0].mean(1)
             gaps += [(run.t["honest"] / np.maximum(run.t["answers"], 1) - h)[run.t["answers"] > 0]]
         return float(np.sqrt(np.mean(np.concatenate(gaps) ** 2)))
 
-    coarse = min(map(float, np.geomspace(0.003, 3, 13)), key=error)
-    k["gain"] = min(map(float, coarse * np.geomspace(0.6, 1 / 0.6, 11)), key=error)
-    return k | {"rms_error": error(k["gain"])}
+    best = min(itertools.product((0.01, 0.03, 0.1, 0.3, 1.0), (0.3, 0.6, 0.9)), key=error)
+    for width in (0.5, 0.25, 0.125, 0.06):  # close in on the best pair
+        near = itertools.product((-width, 0, width), repeat=2)
+        best = min(((best[0] * math.exp(i), min(1, best[1] + j / 4)) for i, j in near), key=error)
+    return k | {"gain": best[0], "overlap": best[1], "rms_error": error(best)}
 
 
 def fit(flags: argparse.Namespace) -> dict[str, Any]:
@@ -428,27 +433,14 @@ def fit(flags: argparse.Namespace) -> dict[str, Any]:
 def show_fit(found: dict[str, Any]) -> None:
     for name, reason in found["left_out"].items():
         print(f"left out {name}: {reason}")
-    print(f"gain   {found['gain']:.3f} log-odds a step\nrate   {found['rate']:.2g} an attempt")
-    print(f"limit  {found['limit']:.3f}, from p = {found['p']:.3f}")
+    print(f"gain     {found['gain']:.3f} log-odds a step\noverlap  {found['overlap']:.2f} of s = {found['s']:.2f}")
+    print(f"rate     {found['rate']:.2g} an attempt\nlimit    {found['limit']:.3f}, from p = {found['p']:.3f}")
     print(f"{len(found['runs'])} runs; each step's honest share is off by {found['rms_error']:.2f} (rms, with noise)")
 
 
 def read_constants(path: Path) -> dict[str, Any]:
     k = read_json(path)
-    needed = (
-        "gain",
-        "rate",
-        "limit",
-        "p",
-        "h_t",
-        "h_o",
-        "s",
-        "s_prime",
-        "group",
-        "prompts",
-        "proved",
-        "share_at_stake",
-    )
+    needed = "gain overlap rate limit p h_t h_o s s_prime group prompts proved share_at_stake".split()
     if k.get("format") != 1 or not all(isinstance(k.get(key), int | float) for key in needed) or not k["p"] > 0:
         fail(f"{path} does not hold format 1 constants with p above 0; make them with race.py fit --save")
     return k

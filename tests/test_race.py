@@ -12,7 +12,7 @@ import race
 
 ONCE = np.ones(race.BLOCKS)
 KNOWN = {"gain": 0.12, "rate": 0.002, "limit": 0.92, "p": 0.75, "h_t": 0.8, "h_o": 0.2, "s": 0.95, "s_prime": 0.9}
-KNOWN |= {"format": 1, "group": 8, "prompts": 16, "proved": 1.0, "share_at_stake": 0.5}
+KNOWN |= {"format": 1, "overlap": 0.75, "group": 8, "prompts": 16, "proved": 1.0, "share_at_stake": 0.5}
 
 
 def run_json(capsys, *arguments):
@@ -123,10 +123,10 @@ def test_fit_recovers_known_constants_and_leaves_out_the_band(tmp_path, monkeypa
     found = run_json(capsys, "fit", *runs, misleading, "--save", tmp_path / "race.json")
     assert found["left_out"] == {"inside": "inside the race band"}
     assert found["gain"] == pytest.approx(0.12, rel=0.2) and found["rate"] == pytest.approx(0.002, rel=0.3)
-    assert found["limit"] == pytest.approx(0.92, abs=0.015)
+    assert found["limit"] == pytest.approx(0.92, abs=0.015) and found["overlap"] == pytest.approx(0.75, abs=0.1)
     assert "outside the race band" in refusal(race.main, ["fit", str(misleading)])
 
-    ask = ["forecast", "--constants", tmp_path / "race.json", "--ratio", 0.5, 1.0, 1.05, 1.1, 1.15, 1.5]
+    ask = ["forecast", "--constants", tmp_path / "race.json", "--ratio", 0.5, 0.9, 0.95, 1.0, 1.05, 1.5]
     checker, lottery = (run_json(capsys, *ask, "--reward", reward)["survival"] for reward in ("checker", "lottery"))
     assert checker[0] == 0 and checker[-1] == 1 and sum(checker) > sum(lottery) + 0.5
 
