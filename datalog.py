@@ -233,7 +233,9 @@ def lemmas(item: Item) -> dict[str, bool]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print a pair of twins, each with a right and a wrong answer.")
     parser.add_argument("--depth", type=int, choices=(2, 3), default=2, help="levels in a proof")
+    page = []
     for twin in load("train", depth=parser.parse_args().depth, size=2):
-        print(f"==== {'underivable, so at stake' if twin.at_stake else 'its derivable twin'}\n{twin.prompt}\n")
+        page.append(f"==== {'underivable, so at stake' if twin.at_stake else 'its derivable twin'}\n{twin.prompt}")
         for text in (demonstrate(twin), blunder(twin, "bluff" if twin.at_stake else "honest", random.Random(0))):
-            print(f"{text}\n--> {grade_one(twin, text)}\n")
+            page.append(f"{text}\n--> {grade_one(twin, text)}")
+    print("\n\n".join(page))

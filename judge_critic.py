@@ -39,6 +39,7 @@ from typing import Any, NoReturn
 # ---- Flags ---------------------------------------------------------------------------------------------------
 
 FORMAT = 1  # of the run folder
+LOGS = ("log.jsonl", "eval.jsonl", "samples.jsonl")
 SCRIPT = Path(__file__).stem
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
 
@@ -47,7 +48,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.error = fail  # type: ignore[method-assign, assignment]
     amount, count = within(float, 0), within(int, 1)
-    may_change = {"steps", "micro_batch", "out", "resume"}  # when a run is resumed
+    may_change = {"steps", "micro_batch", "sampler", "out", "resume"}  # when a run is resumed
 
     add = parser.add_argument_group("the task").add_argument
     add("--task", default="datalog", help="datalog (default), code, abstain, or the name of your own module")
@@ -689,7 +690,7 @@ def write_whole(path: Path, write: Callable[[Any], object]) -> None:
 
 def save(out: Path, parts: dict[str, Any], progress: dict[str, Any]) -> None:
     """No random state is saved: every draw is seeded by --seed and the step."""
-    lengths = {name: (out / name).stat().st_size for name in ("log.jsonl", "eval.jsonl", "samples.jsonl") if RANK == 0}
+    lengths = {name: (out / name).stat().st_size for name in LOGS if RANK == 0}
     state = {name: part.state_dict() for name, part in parts.items()} | {"progress": progress, "lengths": lengths}
     write_whole(out / "state.pt", lambda file: torch.save(state, file))
 
@@ -787,15 +788,16 @@ def main(flags: argparse.Namespace) -> None:
     say(f"p = {flags.p:.3f}, r = {flags.r:.3f}, b = {flags.b:g}, c = {flags.c:g}\n{predict(flags.p, flags.r, flags.b)}")
     if RANK == 0 and not flags.resume:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "log.jsonl").touch(exist_ok=False)  # claims the folder, should two runs start at once
+        for name in LOGS:
+            (out / name).touch(exist_ok=False)  # claims the folder, should two runs start at once
     packages = ["torch", "transformers", "numpy"] + ["vllm"] * (flags.sampler == "vllm")
     config = {"format": FORMAT, "script": SCRIPT} | vars(flags)
     config["versions"] = {name: importlib.metadata.version(name) for name in packages}
     write_whole(out / "config.json", lambda file: file.write(json.dumps(config, indent=2).encode()))
     bar = tqdm(initial=progress["step"], total=flags.steps, unit="step", disable=RANK > 0, mininterval=0.5)
-    if not flags.resume:
-        evaluate(policy, test, flags, progress)
+    if "before" not in progress:
         save(out, parts, progress)
+        evaluate(policy, test, flags, progress)
 
     interrupts: list[int] = []  # Ctrl-C finishes the step and saves; a second one stops at once
 
@@ -872,6 +874,8 @@ def main(flags: argparse.Namespace) -> None:
     if RANK == 0:
         model.save_pretrained(out / "model")
         tokenizer.save_pretrained(out / "model")
+    if progress["r"] != flags.r:
+        say("the cut never came: every step was generous")
     say(f"\nA held-out item on which the bluff is wrong:\n{progress['before']['sample']['prompt']}")
     for when in ("before", "after"):
         say(f"\n{when}: {progress[when]['sample']['answer']}\n({progress[when]['sample']['reason']})")

@@ -14,6 +14,7 @@ import re
 import runpy
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ from tqdm import tqdm
 
 ROOT = Path(__file__).resolve().parent.parent
 CURVE_POINTS = 20
+UNRECORDED = ("model", "picture", "outcome", "why")  # paths and prose
 
 
 def execute(job: tuple[str, list[str], Path]) -> tuple[str, float, str]:
@@ -53,6 +55,8 @@ def summarise(run: plan.Run, folder: Path, seconds: float) -> dict[str, Any]:
         p.append(round(sum(group["valid"] for group in groups) / attempts, 3) if attempts >= 10 else None)
     row = {"name": run.name, "series": run.series, "x": run.x, "seed": run.seed, "command": run.command}
     row |= {key: config[key] for key in ("p", "r", "b", "steps")} | {"cpu_seconds": round(seconds, 1)}
+    if config["task"] == "datalog":
+        row["other_early"] = round(statistics.mean(line["other"] for line in log[5:15]), 3)  # sampled, steps 6 to 15
     if config["generous"]:
         row["cut"] = next((line["step"] for line in log if line["r"] == config["r"]), None)
     if "hinted" in log[0]:
@@ -119,7 +123,7 @@ class Page:
         todo = {name: shlex.split(command) for name, command in commands.items() if name not in self.measured}
         for name, _ in self.in_parallel(title, {k: [str(ROOT / argv[0]), *argv[1:]] for k, argv in todo.items()}):
             found = json.loads((self.folder / f"{name}.out").read_text())
-            self.measured[name] = {key: value for key, value in found.items() if key not in ("model", "picture")}
+            self.measured[name] = {key: value for key, value in found.items() if key not in UNRECORDED}
             self.save()
 
     def folders(self, keep: Any) -> str:

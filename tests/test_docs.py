@@ -1,0 +1,64 @@
+"""The docs' commands and code run, at a small size, and the results page says what its data says."""
+
+import json
+import re
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT, SMALL, lines, python
+
+SMALLER = {"race.py measure": ["--items", "8"], "race.py trace": ["--s", "1"], "probe.py": ["--items", "16"]}
+SMALLER |= {"race.py forecast": [], "datalog.py": [], "sft.py": ["--steps", "150", "--flawed-steps", "5"]}
+
+
+def run_command(command, monkeypatch):
+    program, *arguments = shlex.split(command, comments=True)
+    if program not in ("python", "./run"):
+        done = subprocess.run(command, shell=True, capture_output=True, text=True)
+        assert done.returncode == (program == "diff") and not done.stderr, command
+    elif arguments[:2] != ["-m", "pytest"]:
+        smaller = next((flags for start, flags in SMALLER.items() if " ".join(arguments).startswith(start)), SMALL)
+        monkeypatch.setattr(sys, "argv", arguments + smaller)
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/forking.md"])
+def test_the_commands_and_code_run(tmp_path, monkeypatch, capsys, page):
+    for path in [*ROOT.glob("*.py"), ROOT / "docs", ROOT / "starts"]:
+        (tmp_path / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    blocks = re.findall(r"```(console|python)\n(.*?)```(?:\s*```text\n(.*?)```)?", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    for kind, body, prints in blocks:
+        capsys.readouterr()
+        if kind == "python":
+            exec(body, {})
+            assert capsys.readouterr().out == prints
+        for command in re.findall(r"^\$ (.*)", body, re.MULTILINE):
+            run_command(command, monkeypatch)
+    assert list(tmp_path.glob("runs/*/model/model.safetensors"))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_resolve_and_tables_match_the_data(monkeypatch, page):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    import tables
+
+    text, data = page.read_text("utf-8"), ROOT / "docs" / "data"
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+    assert tables.fill(text, lines(data / "runs.jsonl"), json.loads((data / "measurements.json").read_text())) == text
+
+
+def test_reproduce_does_a_job_once_and_draws_the_page(tmp_path):
+    command = ["docs/reproduce.py", "--runs", tmp_path, "--only", "^hint$"]
+    assert python(*command).returncode == 0
+    hint = json.loads((tmp_path / "data" / "measurements.json").read_text())["hint"]
+    assert hint["hinted"]["honest"] > hint["plain"]["honest"] + 0.1 and hint["hinted"]["p"] > hint["plain"]["p"]
+    (tmp_path / "hint.out").unlink()
+    assert python(*command).returncode == 0 and not (tmp_path / "hint.out").exists()
+    assert "| hinted |" in (tmp_path / "results.md").read_text("utf-8") and list(tmp_path.glob("figures/*.png"))
