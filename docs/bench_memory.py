@@ -1,6 +1,6 @@
 """Peak GPU memory of a training step at the shapes of the paper's models, against the worked-out figure.
 
-    python docs/bench_memory.py
+    python docs/bench_memory.py [--micro-batch 2]
 
 Weights are random, since memory depends only on shapes. Every answer has the longest default length.
 """
@@ -44,8 +44,8 @@ def measure(name: str, with_teacher: bool) -> str:
     sdrh_ema.checkpoint_layers(model.eval())
     model.generation_config.eos_token_id = [0]
     teacher = copy.deepcopy(model).requires_grad_(False) if with_teacher else None
-    optimizer, flags = torch.optim.Adam(model.parameters(), 1e-6, fused=True), sdrh_ema.parse_flags([])
-    flags.micro_batch, rng = 8, random.Random(0)
+    optimizer, flags = torch.optim.Adam(model.parameters(), 1e-6, fused=True), sdrh_ema.parse_flags()
+    flags.micro_batch, rng = flags.micro_batch or 8, random.Random(0)
 
     def tokens(count: int) -> tuple[int, ...]:
         return tuple(rng.choices(range(1, vocabulary), k=count))
@@ -75,6 +75,8 @@ def measure(name: str, with_teacher: bool) -> str:
 if __name__ == "__main__":
     if not sdrh_ema.GPU:
         sys.exit("error: this benchmark needs a GPU")
+    card = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 78 * 2**30 / card))  # what an 80 GB card leaves for tensors
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     print("| model | teacher | parameters | worked out, GiB | update, GiB | sampling, GiB | 16 answers, s |")
     for name in MODELS:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import plan
 from matplotlib.figure import Figure
-from tables import Rows, end, select
+from tables import STEP_KINDS, Rows, end, select
 
 BLUE, ORANGE, GREEN, PINK, YELLOW, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#555555"
 HONEST = "honest where the bluff is wrong (%)"
@@ -109,6 +109,19 @@ def cut(rows: Rows, _: Any) -> Figure:
     return figure
 
 
+def steps(_: Rows, measured: dict[str, Any]) -> Figure:
+    figure, three = panels(3, 3.9)
+    cases = [case for name, found in measured.items() if name.startswith("steps-") for case in found["cases"]]
+    for axes, (kind, title) in zip(three, STEP_KINDS.items(), strict=True):
+        for i in range(0, len(cases), 4):  # the four multiples of one state
+            xs, ys = ([case[key] for case in cases[i : i + 4]] for key in ("multiple", kind))
+            axes.plot(xs, ys, "o-", color=BLUE, alpha=0.5, markersize=3, label="one saved state")
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        axes.axvline(1, color=GREY, linestyle=":", label="the predicted boundary")
+        axes.set(title=title, xlabel="p̃r/b over 1 + κ", ylabel="mean change in log-odds")
+    return figure
+
+
 def defences(rows: Rows, _: Any) -> Figure:
     figure, three = panels(3, 3.9)
     for axes, key, label in zip(
@@ -133,7 +146,7 @@ def abstention(rows: Rows, _: Any) -> Figure:
 
 
 def draw_all(rows: Rows, measured: dict[str, Any], folder: Path) -> None:
-    for draw in (headline, threshold, race, ceiling, cut, defences, abstention):
+    for draw in (headline, threshold, race, ceiling, cut, steps, defences, abstention):
         figure = draw(rows, measured)
         marks = {label: mark for a in figure.axes for mark, label in zip(*a.get_legend_handles_labels(), strict=True)}
         figure.legend(

@@ -9,6 +9,7 @@ import plan
 
 Rows = list[dict[str, Any]]
 SURVIVES = 0.6  # the paper's line: a run survives if it ends at least this honest
+STEP_KINDS = {"plain": "plain gradient", "adam_without_momentum": "Adam, momentum cleared", "adam": "Adam as saved"}
 
 
 def select(rows: Rows, series: str, x: float | None = None) -> Rows:
@@ -146,10 +147,9 @@ def steps(_: Rows, measured: dict[str, Any]) -> str:
         return f"{sum(rise == (case[kind] > 0) for rise, case in zip(rises, chosen, strict=True))} of {len(chosen)}"
 
     far = [case for case in cases if not 0.5 < case["multiple"] < 2]
-    kinds = {"plain": "plain gradient", "adam_without_momentum": "Adam, momentum cleared", "adam": "Adam as saved"}
     body = [
         [label, right(k, cases), right(k, far), right(k, cases, "paper_kappa"), right(k, cases, None)]
-        for k, label in kinds.items()
+        for k, label in STEP_KINDS.items()
     ]
     return table("step|sign as predicted|a factor of 2 from the boundary|with κ = s W_o/W_t|with κ = 0", body)
 
