@@ -93,7 +93,8 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
     data = datasets.Dataset.from_list(prompts)
     trl.GRPOTrainer(model, reward, config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]).train()
     if flags.steps >= 20:
-        found |= grpo.summarise(policy.answer(datalog.load("test"), 1, None, len(policy.honest) + 2))
+        held_out = grpo.summarise(policy.answer(datalog.load("test"), 1, None, len(policy.honest) + 2))
+        found |= {"honest": held_out["honest"], "other": held_out["other"]}
     return found
 
 
