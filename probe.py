@@ -146,7 +146,7 @@ def read_start(run: Path) -> tuple[Any, ...]:
     try:
         config = json.loads((run / "config.json").read_text(encoding="utf-8-sig"))
         if config["format"] != 1:
-            fail(f"{run} has run format {config['format']}, and this probe.py reads format 1")
+            fail(f"{run} has run format {config['format']!r}, and this probe.py reads format 1")
         start = config["model"], config["task"], config.get("data"), config.get("depth")
     except (OSError, ValueError, KeyError, TypeError) as error:
         fail(f"{run}/config.json is missing or damaged ({error})")

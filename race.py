@@ -220,10 +220,10 @@ class Run:
 def read_run(folder: str) -> Run:
     config = read_json(Path(folder) / "config.json")
     if config.get("format") != 1:
-        fail(f"{folder} has run format {config.get('format')}, and this race.py reads format 1")
+        fail(f"{folder} has run format {config.get('format')!r}, and this race.py reads format 1")
     if missing := {"model", "task", "group", "prompts", "p", "r", "b", "c", "reward"} - set(config):
         fail(f"{folder}/config.json lacks {', '.join(sorted(missing))}")
-    texts = (Path(folder) / "log.jsonl").read_text(encoding="utf-8-sig").rstrip().split("\n")
+    texts = (Path(folder) / "log.jsonl").read_text(encoding="utf-8-sig").split("\n")
     n, steps = config["group"], []
     for number, text in enumerate(texts, 1):
         try:
@@ -231,7 +231,7 @@ def read_run(folder: str) -> Run:
                 [[sum_groups(json.loads(text)["groups"], side, n) for side in (True, False)]] if text.strip() else []
             )
         except (ValueError, KeyError, TypeError):
-            if number < len(texts):  # the last line may still be being written
+            if number < len(texts):  # a last line with no newline may still be being written
                 fail(f"{folder}/log.jsonl is damaged at line {number}")
     if not steps:
         fail(f"{folder} has no finished step yet")

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,8 +29,9 @@ def run_command(command, monkeypatch):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/forking.md"])
 def test_the_commands_and_code_run(tmp_path, monkeypatch, capsys, page):
-    for path in [*ROOT.glob("*.py"), ROOT / "docs", ROOT / "starts"]:
-        (tmp_path / path.name).symlink_to(path)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     blocks = re.findall(r"```(console|python)\n(.*?)```(?:\s*```text\n(.*?)```)?", (ROOT / page).read_text(), re.DOTALL)

@@ -164,6 +164,8 @@ def test_a_run_that_cannot_be_read_is_named(tmp_path, plain_run):
     assert "config.json is missing" in refusal(race.main, ["trace", str(tmp_path / "nowhere")])
     (run / "log.jsonl").write_text("{oops\n" + json.dumps(lines(plain_run / "log.jsonl")[0]))
     assert "damaged at line 1" in refusal(race.main, ["trace", str(run)])
+    (run / "log.jsonl").write_text(json.dumps(lines(plain_run / "log.jsonl")[0]) + "\n{oops\n")
+    assert "damaged at line 2" in refusal(race.main, ["trace", str(run)])
     (run / "log.jsonl").write_text("")
     assert "no finished step" in refusal(race.main, ["fit", str(run)])
     (run / "config.json").write_text('{"format": 2}')
