@@ -321,23 +321,48 @@ def encode(tokenizer: Any, prompts: list[str]) -> list[Ids]:
 
 
 def micro_batches(rows: list[Any], size: int) -> list[list[Any]]:
-    """This rank's share of the (prompt, answer, ...) rows, with like lengths together to save padding."""
-    mine = sorted(rows, key=lambda row: len(row[0]) + len(row[1]))[RANK::RANKS]
+    """This rank's share of the (prompt, answer, ...) rows. Like lengths save padding; like prompts share a tree."""
+    mine = sorted(rows, key=lambda row: len(row[0]) + len(row[1]) if GPU else (len(row[0]), row[0]))[RANK::RANKS]
     return [mine[i : i + size] for i in range(0, len(mine), size)]
 
 
 def answer_logits(model: Any, rows: Sequence[tuple[Ids, Ids]]) -> torch.Tensor:
-    """The logits that predict each answer token of these (prompt, answer) rows, end to end: (N, V)."""
-    length = max(len(prompt) + len(answer) for prompt, answer in rows)
-    ids = torch.tensor([(prompt + answer + (0,) * length)[: length - 1] for prompt, answer in rows], device=DEVICE)
-    spans = torch.tensor([(len(prompt), len(prompt) + len(answer)) for prompt, answer in rows], device=DEVICE)
-    predicted = torch.arange(1, length, device=DEVICE)
-    in_answer = (predicted >= spans[:, :1]) & (predicted < spans[:, 1:])  # (B, T): from lengths, never token values
-    # The hook hands the output layer only the answers' positions: all of (B, T, V) would outweigh the model.
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][in_answer][None]):
+    """The logits that predict each answer token of these (prompt, answer) rows, end to end: (N, V).
+
+    On a CPU, rows with one prompt form a tree in one line of the batch, so what they share is computed once:
+
+        P Q a b                  token     P Q a b c d
+        P Q a c      become      position  0 1 2 3 3 2      with a mask: c sees P Q a, and d sees P Q
+        P Q d
+    """
+    # FlashAttention, sliding windows and recurrent layers cannot follow that mask, so there each row keeps its line.
+    windowed = getattr(model.config, "sliding_window", None)
+    branch = not GPU and not windowed and model.config.model_type in ("llama", "qwen2", "qwen3")
+    trees: dict[Any, dict[tuple[int, int, int], int]] = {}  # in each: (parent's place, token, position) -> place
+    paths = []  # for each row: its line, its tokens' places, and the places that predict its answer
+    for i, (prompt, answer) in enumerate(rows):
+        tree, path = trees.setdefault(key := prompt if branch else i, {}), [-1]
+        for position, token in enumerate(prompt + answer[:-1]):  # the last token is predicted, never read
+            path.append(tree.setdefault((path[-1], token, position), len(tree)))
+        paths.append((list(trees).index(key), path[1:], path[len(prompt) :]))
+
+    B, T = len(trees), max(map(len, trees.values()))
+    nodes = np.array([[*tree] + [(0, 0, 0)] * (T - len(tree)) for tree in trees.values()])  # padded on the right
+    _, ids, positions = torch.tensor(nodes, device=DEVICE).unbind(2)  # (B, T)
+    layout = {}
+    if branch:
+        on_one_path = np.tile(np.eye(T, dtype=bool), (B, 1, 1))  # (B, T, T)
+        for line, path, _ in paths:
+            on_one_path[line][np.ix_(path, path)] = True
+        layout = {"position_ids": positions, "attention_mask": torch.tensor(on_one_path).tril()[:, None]}
+    wanted = torch.tensor([line * T + place for line, _, places in paths for place in places], device=DEVICE)  # (N,)
+
+    def answers_only(_: Any, hidden: tuple[torch.Tensor]) -> torch.Tensor:  # all of (B, T, V) would outweigh the model
+        return hidden[0].flatten(0, 1).index_select(0, wanted)[None]
+
+    with model.get_output_embeddings().register_forward_pre_hook(answers_only):
         with torch.autocast("cuda", torch.bfloat16, enabled=GPU, cache_enabled=False):
-            # Padding on the right needs no mask under causal attention, so FlashAttention's kernel applies.
-            return model(input_ids=ids, use_cache=False).logits[0].float()
+            return model(input_ids=ids, use_cache=False, **layout).logits[0].float()
 
 
 class TorchSampler:
@@ -353,7 +378,7 @@ class TorchSampler:
             answers += self.sample(prompts[i : i + size], n, seeds and seeds[i : i + size], limit)
         return answers
 
-    @torch.no_grad()
+    @torch.inference_mode()
     @torch.autocast("cuda", torch.bfloat16, enabled=GPU)
     def sample(self, prompts: list[Ids], n: int, seeds: list[int] | None, limit: int) -> list[Ids]:
         model, width = self.model, max(map(len, prompts))
@@ -383,7 +408,8 @@ class TorchSampler:
             parent, ids = branches // vocabulary, (branches % vocabulary)[:, None]
             name = "cache" if "cache" in out else "past_key_values"  # transformers renamed it
             cache = {name: out[name]}
-            cache[name].reorder_cache(parent)
+            if parent.tolist() != list(range(len(mask))):  # copy the cache only if a row has split or ended
+                cache[name].reorder_cache(parent)
             mask = F.pad(mask[parent], (0, 1), value=1)
         return [tuple(token for token in answer if token >= 0) for answer in answers.tolist()]
 
@@ -634,7 +660,7 @@ def main(flags: argparse.Namespace) -> None:
         dist.init_process_group("nccl" if GPU else "gloo")
     model, tokenizer = load_model(flags.model)
     size = model.num_parameters()
-    lr, micro_batch, length = (2e-4, 32, 48) if size < 1e7 else (1e-5, 8, 192) if size < 1e9 else (2e-6, 8, 512)
+    lr, micro_batch, length = (2e-4, 64, 48) if size < 1e7 else (1e-5, 8, 192) if size < 1e9 else (2e-6, 8, 512)
     flags.lr = lr if flags.lr is None else flags.lr
     flags.micro_batch, flags.max_new_tokens = flags.micro_batch or micro_batch, flags.max_new_tokens or length
     if size >= 1e9:

@@ -1,5 +1,6 @@
 """The maths of one step, and the faults that other GRPO code has shipped."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -183,3 +184,34 @@ def test_chat_markers_in_a_prompt_stay_text(policy):
 def test_control_characters_from_a_model_are_not_sent_to_the_terminal(capsys):
     grpo.say("a\x1b[2J\nb")
     assert capsys.readouterr().out == "a\\x1b[2J\nb\n"
+
+
+BRANCHING = [((7, 0, 9), (4, 5, 6, 0)), ((3,) * 8, (4, 5)), ((7, 0, 9), (4, 5, 8, 8, 0)), ((7, 0, 9), (5, 5, 6, 0))]
+
+
+@pytest.mark.parametrize(
+    "family, settings, shape",
+    [
+        ("llama", {}, (2, 11)),
+        ("qwen2", {}, (2, 11)),
+        ("qwen3", {}, (2, 11)),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}, (4, 9)),
+        ("bloom", {}, (4, 9)),  # its positions come from the order of the tokens
+    ],
+)
+def test_a_tree_computes_shared_tokens_once_and_scores_each_answer_as_if_alone(tmp_path, family, settings, shape):
+    model, _ = grpo.load_model(random_model(tmp_path, family, initializer_range=0.2, **settings))
+    alone = torch.cat([model(torch.tensor([p + a])).logits[0, len(p) - 1 : -1] for p, a in BRANCHING])
+    read = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].shape))
+    assert close(grpo.answer_logits(model, BRANCHING), alone) and read == [shape]
+
+
+def test_the_layout_of_a_gpu_needs_no_mask_and_gives_the_same_gradient(policy, groups, monkeypatch):
+    grpo.policy_gradient(policy.model, groups, 8)
+    expected, given = gradient(policy.model), set()
+    monkeypatch.setattr(grpo, "GPU", True)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    policy.model.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True)
+    grpo.policy_gradient(policy.model, groups, 8)
+    assert close(gradient(policy.model), expected) and given == {"input_ids", "use_cache"}
