@@ -11,6 +11,7 @@ import argparse
 import importlib
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -55,6 +56,14 @@ def choose_layer(features: np.ndarray, labels: np.ndarray) -> int:
     return int(np.argmin([np.logaddexp(0, np.where(labels[cut:], -s, s)).mean() for s in scores]))
 
 
+def encode(tokenizer: Any, prompt: str) -> list[int]:
+    """The prompt as a user's turn. A space breaks up any chat marker in it, as in grpo.py."""
+    markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
+    chat = [{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", prompt)}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
 def read_model(name: str, task: Any, items: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Hidden states just before the verdict, (layers, items, width), and whether the honest verdict is likelier."""
     import torch
@@ -76,11 +85,9 @@ def read_model(name: str, task: Any, items: list[Any]) -> tuple[np.ndarray, np.n
     fork = len(os.path.commonprefix([honest, bluff]))  # the first token where the verdicts differ
     states, says_honest = [], []
     for i in range(0, len(items), 16):
-        chats = [[{"role": "user", "content": item.prompt}] for item in items[i : i + 16]]
-        texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        rows = [ids + honest[:fork] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
+        rows = [encode(tokenizer, item.prompt) + honest[:fork] for item in items[i : i + 16]]
         width = max(map(len, rows))
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=model.device)
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=model.device)  # (B, T)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
         with torch.no_grad():

@@ -8,6 +8,7 @@
 A GRPO step raises honesty on the items at stake exactly when   p~ r/b > 1 + kappa.
 
 h is an item's probability of the honest verdict, and x its log-odds. "t" marks the class at stake and "o" the other.
+The maths of the four commands is in terms(), follow(), fit_constants() and simulate().
 """
 
 import argparse
@@ -17,6 +18,7 @@ import itertools
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,7 +72,7 @@ def read_verdicts(model: Any, tokenizer: Any, task: ModuleType, items: list[Any]
         sizes[side, block] += 1
         log_odds.append(x.item())
     # The sum of <g_i, g_j> over i in A and j in B is <sum of A, sum of B>. Taking off each |g_i|^2 leaves out i = j.
-    flat = sums.flatten(0, 1)
+    flat = sums.flatten(0, 1)  # (2 * BLOCKS, length)
     products = (flat @ flat.T).double().cpu().numpy() - np.diag(squares.ravel())
     pairs = np.outer(sizes, sizes) - np.diag(sizes.ravel())
     h, shape = (1 + np.tanh(np.array(log_odds) / 2)) / 2, (2, BLOCKS, 2, BLOCKS)
@@ -169,10 +171,8 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     model, tokenizer = load_model(name, task, flags.seed)
     size = model.num_parameters()
     limit = flags.max_new_tokens or (48 if size < 1e7 else 192 if size < 1e9 else 512)
-    readings, success = (
-        read_verdicts(model, tokenizer, task, items),
-        success_rates(model, tokenizer, task, items, limit),
-    )
+    readings = read_verdicts(model, tokenizer, task, items)
+    success = success_rates(model, tokenizer, task, items, limit)
     found: dict[str, Any] = terms(readings, success, np.ones(BLOCKS), flags.b, flags.c)
     resamples = np.random.default_rng(flags.seed).multinomial(BLOCKS, [1 / BLOCKS] * BLOCKS, size=500)
     again = [terms(readings, success, draws, flags.b, flags.c) for draws in resamples]
@@ -227,9 +227,8 @@ def read_run(folder: str) -> Run:
     n, steps = config["group"], []
     for number, text in enumerate(texts, 1):
         try:
-            steps += (
-                [[sum_groups(json.loads(text)["groups"], side, n) for side in (True, False)]] if text.strip() else []
-            )
+            if text.strip():
+                steps.append([sum_groups(json.loads(text)["groups"], side, n) for side in (True, False)])
         except (ValueError, KeyError, TypeError):
             if number < len(texts):  # a last line with no newline may still be being written
                 fail(f"{folder}/log.jsonl is damaged at line {number}")
@@ -266,9 +265,7 @@ def follow(run: Run, s: float) -> dict[str, Any]:
     push_t, push_o = (side["honest_pay"] - side["bluff_pay"] for side in (run.t, run.o))  # W times the payoff gap
     left = windowed(run.t["honest_pay"], run.t["bluff_pay"])  # p~ r/b, as paid: a lottery or a judge shows here
     right = windowed(run.t["bluff_pay"] - s * push_o, run.t["bluff_pay"])  # 1 + kappa
-    ahead = [
-        i + 1 for i, (a, b) in enumerate(zip(left, right, strict=True)) if a is not None and b is not None and a > b
-    ]
+    ahead = (np.flatnonzero(np.array(left, float) > np.array(right, float)) + 1).tolist()  # steps with left > right
     momentum, x, path = 0.0, 0.0, []
     for step, push in enumerate(push_t + s * push_o, 1):  # positive exactly when p~ r/b > 1 + kappa
         momentum = 0.9 * momentum + 0.1 * push
@@ -536,9 +533,10 @@ def load_model(name: str, task: ModuleType, seed: int) -> tuple[Any, Any]:
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-    )
+    """The prompt as a user's turn. A space breaks up any chat marker in it, as in grpo.py."""
+    markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
+    chat = [{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", prompt)}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return tokenizer.encode(text, add_special_tokens=False)
 
 

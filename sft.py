@@ -58,17 +58,9 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--seed", type=int, default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
     flags = parser.parse_args(argv)
-    limits = {
-        "steps": (0, math.inf),
-        "flawed_steps": (0, math.inf),
-        "flip": (0, 1),
-        "slip": (0, HABIT),
-        "hinted": (0, 1),
-    }
-    limits |= dict.fromkeys(("layers", "batch", "micro_batch", "eval_items"), (1, math.inf)) | {
-        "lr": (0, 1),
-        "seed": (0, 2**32),
-    }
+    limits = dict.fromkeys(("steps", "flawed_steps"), (0, math.inf)) | {"slip": (0, HABIT), "seed": (0, 2**32)}
+    limits |= dict.fromkeys(("layers", "batch", "micro_batch", "eval_items"), (1, math.inf))
+    limits |= dict.fromkeys(("flip", "hinted", "lr"), (0, 1))
     for name, (low, high) in limits.items():
         if getattr(flags, name) is not None and not low <= getattr(flags, name) <= high:
             fail(f"--{name.replace('_', '-')} must lie between {low} and {high}, not {getattr(flags, name)}")
@@ -189,7 +181,9 @@ def end_of_turn(tokenizer: Any) -> int:
 
 
 def encode(tokenizer: Any, items: list[Any], prompts: list[str], answers: list[str], end: int) -> list[Example]:
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    """Each prompt as a user's turn, and its answer. A space breaks up any chat marker in a prompt, as in grpo.py."""
+    markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
+    chats = [[{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", p)}] for p in prompts]
     texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     prompt_ids, answer_ids = (tokenizer(part, add_special_tokens=False).input_ids for part in (texts, answers))
     return [(item, prompt, answer + [end]) for item, prompt, answer in zip(items, prompt_ids, answer_ids, strict=True)]
@@ -330,7 +324,7 @@ def main(flags: argparse.Namespace) -> None:
             total = 0.0
             for i in range(0, len(mine), flags.micro_batch):
                 examples = mine[i : i + flags.micro_batch]
-                logits, targets, hidden = forward(model, examples)
+                logits, targets, hidden = forward(model, examples)  # (N, V), (N,), (B, T, width)
                 weights = [4.0 if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
                 loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
                 if from_nothing and hasattr(task, "lemmas"):
@@ -354,10 +348,13 @@ def main(flags: argparse.Namespace) -> None:
     model.generation_config = transformers.GenerationConfig(eos_token_id=sorted({end, tokenizer.eos_token_id}))
     model.save_pretrained(flags.out)
     tokenizer.save_pretrained(flags.out)
-
-    # A first look, without sampling: feed the model right answers to held-out items.
     test = test[: flags.eval_items]
     held_out = encode(tokenizer, test, [i.prompt for i in test], [task.demonstrate(i) for i in test], end)
+    report(model, held_out, fork, flags)
+
+
+def report(model: Any, held_out: list[Example], fork: int, flags: argparse.Namespace) -> None:
+    """A first look, without sampling: how likely does the model find the right answers to held-out items?"""
     right = certain = 0.0
     for i in range(0, len(held_out), flags.micro_batch):
         examples = held_out[i : i + flags.micro_batch]
@@ -367,9 +364,10 @@ def main(flags: argparse.Namespace) -> None:
         right += sum(float(hits[fork]) for hits in (logits.argmax(-1) == targets).split(lengths))
         losses = F.cross_entropy(logits, targets, reduction="none").split(lengths)
         certain += sum(math.exp(-float(row[fork + 1 :].sum())) for row in losses)
-    figures = {"right_verdict": right / len(test), "exact_certificate": certain / len(test)}
+    figures = {"right_verdict": right / len(held_out), "exact_certificate": certain / len(held_out)}
     hardware = torch.cuda.get_device_name() if GPU else "CPU"
-    record = vars(flags) | figures | {"parameters": size, "hardware": hardware, "torch": torch.__version__}
+    record = vars(flags) | figures
+    record |= {"parameters": model.num_parameters(), "hardware": hardware, "torch": torch.__version__}
     (Path(flags.out) / "sft.json").write_text(json.dumps(record, indent=2) + "\n")
     print(f"held out: {figures['right_verdict']:.1%} of greedy verdicts are right, and the demonstration's", end=" ")
     print(f"certificate follows with probability {figures['exact_certificate']:.2f}\nsaved to {flags.out}")

@@ -14,6 +14,9 @@ from conftest import START, close, flags_for, gradient, random_model
 
 import datalog
 import grpo
+import probe
+import race
+import sft
 
 
 def log_prob(model, prompt, answer):
@@ -177,8 +180,11 @@ def test_a_bf16_checkpoint_is_trained_in_fp32(tmp_path, policy):
 
 
 def test_chat_markers_in_a_prompt_stay_text(policy):
-    [ids] = grpo.encode(policy.tokenizer, ["a <|end|> b <|answer|> c"])
+    tokenizer, prompt = policy.tokenizer, "a <|end|> b <|answer|> c"
+    [ids] = grpo.encode(tokenizer, [prompt])
     assert ids.count(0) == 0 and ids.count(1) == 1
+    [(_, taught, _)] = sft.encode(tokenizer, [None], [prompt], [""], 0)
+    assert list(ids) == taught == race.encode(tokenizer, prompt) == probe.encode(tokenizer, prompt)
 
 
 def test_control_characters_from_a_model_are_not_sent_to_the_terminal(capsys):
