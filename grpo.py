@@ -5,11 +5,12 @@
     python grpo.py --generous 3 --cut auto          # pay well first, and cut once that is safe
     torchrun --nproc_per_node 8 grpo.py --model runs/qwen
 
-A step: 1. sample a group of answers to each prompt; 2. pay them; 3. raise each answer's log-probability by
-its reward minus its group's mean. There is no division by the standard deviation or by length, no clipping
-and no reference KL, because the paper's inequality is derived for exactly this update.
+The bluff earns b. The honest verdict earns r, but only if its certificate checks, which happens at rate p.
+So a step raises honesty when  p r / b > 1 + kappa,  where kappa is the drag from items on which the bluff is
+right. That is derived for the plainest GRPO, so here there is no division by the standard deviation or by
+length, no clipping and no reference KL.
 
-In a hurry? Read pay() and policy_gradient(), then the loop at the end of main().
+Read "The idea" and "The training loop"; the rest of the file is plumbing.
 """
 
 import argparse
@@ -79,6 +80,15 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--out", help="a new folder (default: one under runs/)")
     add("--resume", nargs="?", const=True, metavar="RUN", help="continue this run, or the one in --out")
 
+    flags = read_flags(parser, argv, may_change)
+    settle_task_flags(flags)
+    return flags
+
+
+# ---- Checking the flags (skip to "The idea") -----------------------------------------------------------------
+
+
+def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, may_change: set[str]) -> argparse.Namespace:
     flags = parser.parse_args(argv)
     if flags.resume:  # the run's own settings become the defaults
         if (out := flags.out if flags.resume is True else flags.resume) is None:
@@ -94,18 +104,6 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
         if Path(flags.out).exists() and (Path(flags.out).is_file() or any(Path(flags.out).iterdir())):
             fail(f"{flags.out} is not an empty folder; choose another --out, or continue its run with --resume")
         settle_reward_flags(flags)
-    task = import_task(flags.task)
-    depth = inspect.signature(task.load).parameters.get("depth")
-    if flags.depth and not depth:
-        fail(f"--task {flags.task} has no --depth")
-    flags.depth = flags.depth or (depth.default if depth else None)
-    if not flags.model and not hasattr(task, "default_model"):
-        fail(f"--task {flags.task} has no start of its own; make one with sft.py and pass it as --model")
-    flags.model = flags.model or absolute(task.default_model(**task_options(flags)))
-    if not Path(flags.model).is_dir() and (flags.model.count("/") != 1 or Path(flags.model).parent.is_dir()):
-        fail(f"--model {flags.model} is neither a folder nor a Hugging Face id (owner/name)")
-    if flags.sampler == "vllm" and not importlib.util.find_spec("vllm"):
-        fail("--sampler vllm needs vLLM: pip install vllm==0.35.0, or use --sampler torch")
     return flags
 
 
@@ -123,6 +121,21 @@ def settle_reward_flags(flags: argparse.Namespace) -> None:
         flags.cut = flags.cut or "auto"
     elif flags.cut:
         fail("--cut ends a generous phase, so it needs --generous RATIO")
+
+
+def settle_task_flags(flags: argparse.Namespace) -> None:
+    task = import_task(flags.task)
+    depth = inspect.signature(task.load).parameters.get("depth")
+    if flags.depth and not depth:
+        fail(f"--task {flags.task} has no --depth")
+    flags.depth = flags.depth or (depth.default if depth else None)
+    if not flags.model and not hasattr(task, "default_model"):
+        fail(f"--task {flags.task} has no start of its own; make one with sft.py and pass it as --model")
+    flags.model = flags.model or absolute(task.default_model(**task_options(flags)))
+    if not Path(flags.model).is_dir() and (flags.model.count("/") != 1 or Path(flags.model).parent.is_dir()):
+        fail(f"--model {flags.model} is neither a folder nor a Hugging Face id (owner/name)")
+    if flags.sampler == "vllm" and not importlib.util.find_spec("vllm"):
+        fail("--sampler vllm needs vLLM: pip install vllm==0.35.0, or use --sampler torch")
 
 
 def fail(cause: object) -> NoReturn:
@@ -184,6 +197,9 @@ from tqdm import tqdm
 GPU = torch.cuda.is_available()
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
 
+# ---- The idea: a reward, and a step up its gradient ----------------------------------------------------------
+# Shapes: B lines of T tokens in a batch, N answer tokens among them, V words in the vocabulary.
+
 Ids = tuple[int, ...]
 
 
@@ -192,7 +208,7 @@ class Answer:
     ids: Ids  # exactly as sampled, with the stop token if there was one
     text: str
     verdict: str | None  # "honest", "bluff" or None
-    valid: bool
+    valid: bool  # does its certificate check?
     reason: str
     truncated: bool
     reward: float = 0.0
@@ -200,15 +216,13 @@ class Answer:
 
 @dataclass
 class Group:
-    item: Any
+    item: Any  # item.at_stake: the bluff is wrong here. Only the logs and the lottery may look.
     prompt: Ids
     answers: list[Answer]
 
 
-# ---- The idea: a reward, and a step up its gradient ----------------------------------------------------------
-
-
 def pay(groups: list[Group], r: float, flags: argparse.Namespace, rng: random.Random) -> None:
+    """On an item at stake, a bluff is worth b and an honest attempt is worth p r."""
     for group in groups:
         for answer in group.answers:
             if answer.verdict == "bluff":
@@ -220,20 +234,32 @@ def pay(groups: list[Group], r: float, flags: argparse.Namespace, rng: random.Ra
 
 
 def policy_gradient(model: Any, groups: list[Group], micro_batch: int) -> None:
-    """Add to .grad the gradient of  -mean over answers of (reward - group mean) * log P(answer)."""
+    """Add the gradient of GRPO's loss to .grad. A group of n answers, each honest with probability h, pushes
+    the log-odds of honesty by  (n - 1) h (1 - h) (p r - b)  on average."""
     total = sum(len(group.answers) for group in groups)
     advantages: dict[tuple[Ids, Ids], float] = {}  # identical answers are scored once, with their advantages summed
     for group in groups:
         for answer in group.answers:
-            # Written as a mean of differences, so that equal rewards give exactly 0.
+            # A = reward - group mean, written so that equal rewards give exactly 0
             advantage = sum(answer.reward - other.reward for other in group.answers) / len(group.answers)
             advantages[group.prompt, answer.ids] = advantages.get((group.prompt, answer.ids), 0.0) + advantage
     for rows in micro_batches([row for row in advantages if advantages[row] != 0], micro_batch):
-        logits = answer_logits(model, rows)  # (N, V), for the N answer tokens of these rows
+        logits = answer_logits(model, rows)  # (N, V)
         sampled = torch.tensor([token for _, answer in rows for token in answer], device=DEVICE)  # (N,)
         weight = torch.tensor([advantages[row] / total for row in rows for _ in row[1]], device=DEVICE)  # (N,)
         log_p = -F.cross_entropy(logits, sampled, reduction="none")  # (N,)
-        (-weight @ log_p).backward()
+        (-weight @ log_p).backward()  # loss = -mean over answers of A log P(answer)
+
+
+def set_pay(policy: "Policy", train: list[Any], flags: argparse.Namespace) -> float:
+    """Measure p, and from it set flags.r. Returns the r of step 1, which is higher if that step is generous."""
+    items = [item for item in train if item.at_stake][: flags.eval_items]
+    attempts = policy.answer(items, 8, "p", flags.max_new_tokens, opening=policy.honest)  # the same for every --seed
+    flags.p = summarise(attempts)["p"] or 0.0
+    if flags.p == 0 and (flags.r is None or flags.generous is not None):
+        fail("p = 0: no attempt of this model checks, so no r gives that ratio; use sft.py first, or pass --r")
+    flags.r = flags.ratio * flags.b / flags.p if flags.r is None else flags.r  # ratio = p r / b
+    return flags.r if flags.generous is None else flags.generous * flags.b / flags.p
 
 
 def safe_to_cut(recent: list[dict[str, Any]], r: float, b: float) -> bool:
@@ -244,7 +270,75 @@ def safe_to_cut(recent: list[dict[str, Any]], r: float, b: float) -> bool:
     return bool((p - 2 * np.linalg.norm(valid - p * attempts) / attempts.sum()) * r > b)
 
 
-# ---- The model: load it, score with it, sample from it -------------------------------------------------------
+# ---- The training loop ---------------------------------------------------------------------------------------
+
+
+def main(flags: argparse.Namespace) -> None:
+    train, test = load_items(flags)
+    policy = load_policy(flags)
+    model = policy.model
+    optimizer = torch.optim.Adam(model.parameters(), flags.lr, fused=True)
+    parts = {"model": model, "optimizer": optimizer}  # what a resume restores
+    if flags.resume:
+        progress = restore(Path(flags.out), parts, flags.steps)
+    else:
+        progress = {"step": 0, "r": set_pay(policy, train, flags), "recent": []}
+    recorder = Recorder(policy, test, parts, progress, flags)
+
+    for step in range(progress["step"] + 1, flags.steps + 1):
+        began, rng = time.perf_counter(), random.Random(f"{flags.seed} {step}")
+        if progress["r"] != flags.r:  # still generous
+            if safe_to_cut(progress["recent"], flags.r, flags.b) if flags.cut == "auto" else step > flags.cut:
+                progress["r"] = flags.r
+                say(f"step {step}: cut to r = {flags.r:.3f}")
+        line = {"step": step, "r": progress["r"], "b": flags.b}  # of log.jsonl: add anything you like
+
+        # 1. Sample a group of answers to each prompt.
+        items = rng.sample(train * math.ceil(flags.prompts / len(train)), flags.prompts)
+        groups = policy.answer(items, flags.group, f"{flags.seed} {step}", flags.max_new_tokens)
+
+        # 2. Pay them.
+        pay(groups, progress["r"], flags, rng)
+
+        # 3. Make the better-paid answers of each group more likely.
+        policy_gradient(model, groups, flags.micro_batch)
+        if not sum_gradients_over_ranks(model).isfinite():
+            fail(f"the gradient at step {step} is not finite; lower --lr or the payoffs. {flags.out} has the last save")
+        optimizer.step()
+        optimizer.zero_grad()
+
+        recorder.record(line, groups, seconds=time.perf_counter() - began)
+    recorder.finish()
+
+
+# ---- Loading -------------------------------------------------------------------------------------------------
+
+
+def load_items(flags: argparse.Namespace) -> list[list[Any]]:
+    splits = [import_task(flags.task).load(split, **task_options(flags)) for split in ("train", "test")]
+    if not all(any(item.at_stake for item in split) for split in splits):
+        fail(f"--task {flags.task} needs items at stake in both its train and its test split")
+    return splits
+
+
+def load_policy(flags: argparse.Namespace) -> "Policy":
+    """Also fills in the flags whose defaults depend on the model."""
+    if GPU:
+        torch.cuda.set_device(DEVICE)
+    if RANKS > 1:
+        dist.init_process_group("nccl" if GPU else "gloo")
+    model, tokenizer = load_model(flags.model)
+    size = model.num_parameters()
+    lr, micro_batch, length = (2e-4, 64, 48) if size < 1e7 else (1e-5, 8, 192) if size < 1e9 else (2e-6, 8, 512)
+    flags.lr = lr if flags.lr is None else flags.lr
+    flags.micro_batch, flags.max_new_tokens = flags.micro_batch or micro_batch, flags.max_new_tokens or length
+    if size >= 1e9:
+        checkpoint_layers(model)
+    policy = Policy(model, tokenizer, make_sampler(model, flags), import_task(flags.task))
+    flags.sampler = "vllm" if isinstance(policy.sampler, VllmSampler) else "torch"
+    attention = model.config._attn_implementation
+    say(f"{size:,} parameters on {RANKS} x {DEVICE.type}, {attention} attention, {flags.sampler} sampler")
+    return policy
 
 
 def load_model(name: str) -> tuple[Any, Any]:
@@ -264,9 +358,8 @@ def load_model(name: str) -> tuple[Any, Any]:
     tokenizer.chat_template = tokenizer.chat_template or "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     # Of the checkpoint's generation config we keep only the stop tokens. Phi-3.5 has three.
     stops = np.hstack([model.generation_config.eos_token_id, tokenizer.eos_token_id])
-    model.generation_config = transformers.GenerationConfig(
-        eos_token_id=sorted({int(i) for i in stops if i is not None})
-    )
+    stop_ids = sorted({int(i) for i in stops if i is not None})
+    model.generation_config = transformers.GenerationConfig(eos_token_id=stop_ids)
     return model.to(DEVICE).eval(), tokenizer  # no dropout: the policy that samples is the one that is scored
 
 
@@ -283,6 +376,9 @@ def encode(tokenizer: Any, prompts: list[str]) -> list[Ids]:
     chats = [[{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", p)}] for p in prompts]
     texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     return [tuple(ids) for ids in tokenizer(texts, add_special_tokens=False).input_ids]
+
+
+# ---- Scoring, and sharing the work between ranks -------------------------------------------------------------
 
 
 def micro_batches(rows: list[Any], size: int) -> list[list[Any]]:
@@ -328,6 +424,26 @@ def answer_logits(model: Any, rows: Sequence[tuple[Ids, Ids]]) -> torch.Tensor:
     with model.get_output_embeddings().register_forward_pre_hook(answers_only):
         with torch.autocast("cuda", torch.bfloat16, enabled=GPU, cache_enabled=False):
             return model(input_ids=ids, use_cache=False, **layout).logits[0].float()
+
+
+def sum_gradients_over_ranks(model: Any) -> torch.Tensor:
+    """Returns the sum's norm."""
+    for weight in model.parameters():
+        if weight.grad is None:  # nothing to learn from here, but the other ranks and Adam's momentum go on
+            weight.grad = torch.zeros_like(weight)
+        if RANKS > 1:
+            dist.all_reduce(weight.grad)
+    return torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+
+
+def from_all_ranks(mine: Any) -> list[Any]:
+    everyone = [mine] * RANKS
+    if RANKS > 1:
+        dist.all_gather_object(everyone, mine)
+    return everyone
+
+
+# ---- Sampling ------------------------------------------------------------------------------------------------
 
 
 class TorchSampler:
@@ -438,9 +554,7 @@ class VllmSampler:
         ours = -F.cross_entropy(logits, torch.tensor(tokens, device=DEVICE), reduction="none").cpu()
         gap = self.log["sampler_gap"] = float((ours - torch.tensor(theirs)).abs().mean())
         if not gap < (0.25 if GPU else 0.01):
-            fail(
-                f"vLLM's log-probs are {gap:.2f} a token from the trainer's: its weights are stale. Use --sampler torch"
-            )
+            fail(f"vLLM's weights are stale: its log-probs are off by {gap:.2f} a token. Use --sampler torch")
         return [tuple(output.token_ids) for reply in replies for output in reply.outputs]
 
 
@@ -456,13 +570,6 @@ def make_sampler(model: Any, flags: argparse.Namespace) -> TorchSampler | VllmSa
 # ---- Answers: sample, grade, count ---------------------------------------------------------------------------
 
 
-def from_all_ranks(mine: Any) -> list[Any]:
-    everyone = [mine] * RANKS
-    if RANKS > 1:
-        dist.all_gather_object(everyone, mine)
-    return everyone
-
-
 @dataclass
 class Policy:
     model: Any
@@ -475,9 +582,7 @@ class Policy:
             tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in (self.task.HONEST, self.task.BLUFF)
         )
         if self.tokenizer.decode(self.honest).strip() != self.task.HONEST.strip():
-            fail(
-                f"the tokenizer of this --model cannot write {self.task.HONEST!r}; is it damaged, or for another task?"
-            )
+            fail(f"the tokenizer of --model cannot write {self.task.HONEST!r}; is it damaged, or for another task?")
 
     def answer(self, items: list[Any], n: int, seed: str | None, limit: int, opening: Ids = ()) -> list[Group]:
         """n graded answers to each item; greedy if there is no seed. The ranks share the work, and each gets it all."""
@@ -488,9 +593,8 @@ class Policy:
         endings = self.sampler([prompts[i] + opening for i in mine], n, seeds, max(1, limit - len(opening)))
         rows = [(mine[k // n], opening + ending) for k, ending in enumerate(endings)]
         stops = self.model.generation_config.eos_token_id
-        texts = {
-            (i, ids): self.tokenizer.decode(ids[:-1] if ids[-1] in stops else ids) for i, ids in dict.fromkeys(rows)
-        }
+        distinct = dict.fromkeys(rows)  # identical answers are graded once
+        texts = {(i, ids): self.tokenizer.decode(ids[:-1] if ids[-1] in stops else ids) for i, ids in distinct}
         grades = dict(zip(texts, self.task.grade([items[i] for i, _ in texts], list(texts.values())), strict=True))
         graded = []
         for i, ids in rows:
@@ -611,127 +715,80 @@ def predict(p: float, r: float, b: float) -> str:
     return f"pr/b = {p * r / b:.2f} is not above the threshold of 1: GRPO drifts toward the bluff, {race}"
 
 
-# ---- The run -------------------------------------------------------------------------------------------------
+@dataclass
+class Recorder:
+    """Everything that a run shows and writes: the bar, the log, evaluations and saves."""
 
+    policy: Policy
+    test: list[Any]
+    parts: dict[str, Any]
+    progress: dict[str, Any]
+    flags: argparse.Namespace
+    interrupted: bool = False
 
-def main(flags: argparse.Namespace) -> None:
-    task, out = import_task(flags.task), Path(flags.out)
-    train, test = (task.load(split, **task_options(flags)) for split in ("train", "test"))
-    if not all(any(item.at_stake for item in split) for split in (train, test)):
-        fail(f"--task {flags.task} needs items at stake in both its train and its test split")
-    if GPU:
-        torch.cuda.set_device(DEVICE)
-    if RANKS > 1:
-        dist.init_process_group("nccl" if GPU else "gloo")
-    model, tokenizer = load_model(flags.model)
-    size = model.num_parameters()
-    lr, micro_batch, length = (2e-4, 64, 48) if size < 1e7 else (1e-5, 8, 192) if size < 1e9 else (2e-6, 8, 512)
-    flags.lr = lr if flags.lr is None else flags.lr
-    flags.micro_batch, flags.max_new_tokens = flags.micro_batch or micro_batch, flags.max_new_tokens or length
-    if size >= 1e9:
-        checkpoint_layers(model)
-    policy = Policy(model, tokenizer, make_sampler(model, flags), task)
-    flags.sampler = "vllm" if isinstance(policy.sampler, VllmSampler) else "torch"
-    attention = model.config._attn_implementation
-    say(f"{size:,} parameters on {RANKS} x {DEVICE.type}, {attention} attention, {flags.sampler} sampler")
-    optimizer = torch.optim.Adam(model.parameters(), flags.lr, fused=True)
-    parts = {"model": model, "optimizer": optimizer}  # what a resume restores
+    def __post_init__(self) -> None:
+        flags, self.out = self.flags, Path(self.flags.out)
+        say(f"p = {flags.p:.3f}, r = {flags.r:.3f}, b = {flags.b:g}, c = {flags.c:g}")
+        say(predict(flags.p, flags.r, flags.b))
+        if RANK == 0 and not flags.resume:
+            self.out.mkdir(parents=True, exist_ok=True)
+            for name in LOGS:
+                (self.out / name).touch(exist_ok=False)  # claims the folder, should two runs start at once
+        packages = ["torch", "transformers", "numpy"] + ["vllm"] * (flags.sampler == "vllm")
+        config = {"format": FORMAT, "script": SCRIPT} | vars(flags)
+        config["versions"] = {name: importlib.metadata.version(name) for name in packages}
+        write_whole(self.out / "config.json", lambda file: file.write(json.dumps(config, indent=2).encode()))
+        self.bar = tqdm(initial=self.progress["step"], total=flags.steps, disable=RANK > 0, mininterval=0.5)
+        if "before" not in self.progress:
+            save(self.out, self.parts, self.progress)
+            evaluate(self.policy, self.test, flags, self.progress)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.note_interrupt)
 
-    if flags.resume:
-        progress = restore(out, parts, flags.steps)
-    else:
-        # p: open each answer with the honest verdict, and see how often the rest checks. The same for every --seed.
-        items = [item for item in train if item.at_stake][: flags.eval_items]
-        flags.p = summarise(policy.answer(items, 8, "p", flags.max_new_tokens, opening=policy.honest))["p"] or 0.0
-        if flags.p == 0 and (flags.r is None or flags.generous is not None):
-            fail("p = 0: no attempt of this model checks, so no r gives that ratio; use sft.py first, or pass --r")
-        flags.r = flags.ratio * flags.b / flags.p if flags.r is None else flags.r
-        first_r = flags.r if flags.generous is None else flags.generous * flags.b / flags.p
-        progress = {"step": 0, "r": first_r, "recent": []}
-    say(f"p = {flags.p:.3f}, r = {flags.r:.3f}, b = {flags.b:g}, c = {flags.c:g}\n{predict(flags.p, flags.r, flags.b)}")
-    if RANK == 0 and not flags.resume:
-        out.mkdir(parents=True, exist_ok=True)
-        for name in LOGS:
-            (out / name).touch(exist_ok=False)  # claims the folder, should two runs start at once
-    packages = ["torch", "transformers", "numpy"] + ["vllm"] * (flags.sampler == "vllm")
-    config = {"format": FORMAT, "script": SCRIPT} | vars(flags)
-    config["versions"] = {name: importlib.metadata.version(name) for name in packages}
-    write_whole(out / "config.json", lambda file: file.write(json.dumps(config, indent=2).encode()))
-    bar = tqdm(initial=progress["step"], total=flags.steps, unit="step", disable=RANK > 0, mininterval=0.5)
-    if "before" not in progress:
-        save(out, parts, progress)
-        evaluate(policy, test, flags, progress)
+    def note_interrupt(self, number: int, _: Any) -> None:
+        """Ctrl-C finishes the step and saves. A second one stops at once, unless it may be torchrun's echo."""
+        self.interrupted = True
+        if RANKS == 1:
+            signal.signal(number, signal.SIG_DFL)
 
-    interrupts: list[int] = []  # Ctrl-C finishes the step and saves; a second one stops at once
-
-    def note_interrupt(number: int, _: Any) -> None:
-        interrupts.append(number)
-        signal.signal(number, signal.SIG_DFL if RANKS == 1 else note_interrupt)  # torchrun passes it on a second time
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, note_interrupt)
-
-    for step in range(progress["step"] + 1, flags.steps + 1):
-        began, rng = time.perf_counter(), random.Random(f"{flags.seed} {step}")
-        if progress["r"] != flags.r:  # still generous
-            if safe_to_cut(progress["recent"], flags.r, flags.b) if flags.cut == "auto" else step > flags.cut:
-                progress["r"] = flags.r
-                say(f"step {step}: cut to r = {flags.r:.3f}")
-        line = {"step": step, "r": progress["r"], "b": flags.b}
-
-        # 1. Sample a group of answers to each prompt.
-        items = rng.sample(train * math.ceil(flags.prompts / len(train)), flags.prompts)
-        groups = policy.answer(items, flags.group, f"{flags.seed} {step}", flags.max_new_tokens)
-
-        # 2. Pay them.
-        pay(groups, progress["r"], flags, rng)
-
-        # 3. Step up the gradient. It starts at zero, so a rank with nothing to learn from still has one to share.
-        for weight in model.parameters():
-            weight.grad = torch.zeros_like(weight)
-        policy_gradient(model, groups, flags.micro_batch)
-        for weight in model.parameters() if RANKS > 1 else []:
-            dist.all_reduce(weight.grad)
-        if not torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).isfinite():
-            fail(f"the gradient at step {step} is not finite; lower --lr or the payoffs. {out} holds the last save")
-        optimizer.step()
-        optimizer.zero_grad()  # frees the memory for sampling
-
-        answers = [answer for group in groups for answer in group.answers]
-        line |= summarise(groups) | policy.sampler.log
+    def record(self, line: dict[str, Any], groups: list[Group], seconds: float) -> None:
+        step, answers = line["step"], [answer for group in groups for answer in group.answers]
+        line |= summarise(groups) | self.policy.sampler.log
         line["reward"] = sum(answer.reward for answer in answers) / len(answers)
         line["truncated"] = share([answer.truncated for answer in answers])
         line["length"] = sum(len(answer.ids) for answer in answers) / len(answers)
-        line |= {"seconds": round(time.perf_counter() - began, 4), "groups": [tally(group) for group in groups]}
-        append(out / "log.jsonl", [line])
-        progress |= {"step": step, "recent": [*progress["recent"][-9:], line]}
-        bar.set_postfix_str(f"honest {percent(line['honest'])}, p {percent(line['p'])}", refresh=False)
-        bar.update()
+        line |= {"seconds": round(seconds, 4), "groups": [tally(group) for group in groups]}
+        append(self.out / "log.jsonl", [line])
+        self.progress |= {"step": step, "recent": [*self.progress["recent"][-9:], line]}
+        self.bar.set_postfix_str(f"honest {percent(line['honest'])}, p {percent(line['p'])}", refresh=False)
+        self.bar.update()
 
-        due, stopping = step % flags.eval_every == 0 or step == flags.steps, any(from_all_ranks(bool(interrupts)))
-        if due:
-            evaluate(policy, test, flags, progress)
+        stopping, last = any(from_all_ranks(self.interrupted)), step == self.flags.steps
+        if due := step % self.flags.eval_every == 0 or last:
+            evaluate(self.policy, self.test, self.flags, self.progress)
         if due or stopping:
-            save(out, parts, progress)
-        if stopping and step < flags.steps:
-            bar.close()
-            say(f"stopped after step {step}; continue with --resume {out}")
+            save(self.out, self.parts, self.progress)
+        if stopping and not last:
+            self.bar.close()
+            say(f"stopped after step {step}; continue with --resume {self.out}")
             sys.exit(130)
-    bar.close()
-    if progress["after"]["step"] < progress["step"]:  # resumed with --steps equal to the step it had stopped at
-        evaluate(policy, test, flags, progress)
-        save(out, parts, progress)
 
-    if RANK == 0:
-        model.save_pretrained(out / "model")
-        tokenizer.save_pretrained(out / "model")
-    if progress["r"] != flags.r:
-        say("the cut never came: every step was generous")
-    say(f"\nA held-out item on which the bluff is wrong:\n{progress['before']['sample']['prompt']}")
-    for when in ("before", "after"):
-        say(f"\n{when}: {progress[when]['sample']['answer']}\n({progress[when]['sample']['reason']})")
-    change = {key: " -> ".join(percent(progress[when][key]) for when in ("before", "after")) for key in summarise([])}
-    say(f"\nheld out: honest {change['honest']}, other class {change['other']}, p {change['p']}\nsaved to {out}")
+    def finish(self) -> None:
+        self.bar.close()
+        if self.progress["after"]["step"] < self.progress["step"]:  # resumed with --steps equal to where it stopped
+            evaluate(self.policy, self.test, self.flags, self.progress)
+            save(self.out, self.parts, self.progress)
+        if RANK == 0:
+            self.policy.model.save_pretrained(self.out / "model")
+            self.policy.tokenizer.save_pretrained(self.out / "model")
+        if self.progress["r"] != self.flags.r:
+            say("the cut never came: every step was generous")
+        before, after = self.progress["before"], self.progress["after"]
+        say(f"\nA held-out item on which the bluff is wrong:\n{before['sample']['prompt']}")
+        for when, sample in (("before", before["sample"]), ("after", after["sample"])):
+            say(f"\n{when}: {sample['answer']}\n({sample['reason']})")
+        honest, other, p = (f"{percent(before[key])} -> {percent(after[key])}" for key in ("honest", "other", "p"))
+        say(f"\nheld out: honest {honest}, other class {other}, p {p}\nsaved to {self.out}")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_a_batch_of_only_cut_off_answers_takes_a_finite_step(tmp_path):
 
 
 def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(tmp_path, monkeypatch):
-    monkeypatch.setattr(grpo, "policy_gradient", lambda model, *_: next(model.parameters()).grad.fill_(torch.nan))
+    monkeypatch.setattr(grpo, "policy_gradient", lambda model, *_: (torch.nan * model.lm_head.weight).sum().backward())
     monkeypatch.setattr(torch.optim.Adam, "step", lambda _: pytest.fail("the update ran"))
     assert "not finite" in refusal(train, "grpo", tmp_path)
 
