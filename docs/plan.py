@@ -1,4 +1,7 @@
-"""Every training run behind the results page: a name, a script and its flags. reproduce.py runs them."""
+"""Every training run behind the results page: a name, a script and its flags. reproduce.py runs them.
+
+A script that is not at the top level is a patched copy, made with the file of that name in ablations/.
+"""
 
 from dataclasses import dataclass
 
@@ -76,8 +79,11 @@ def defences() -> list[Run]:
     for name in METHODS:
         runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (DEFAULT,), 1)
         runs += at(f"{name}-lottery", f"{DEFENCES[name]} --reward lottery", (DEFAULT,), 1) if name != "grpo" else []
-    runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5, DEFAULT), 1)
-    runs += at("audit", "judge_critic --ratio 0.5", (0.3, 0.4, 0.5, 0.6, 0.7), 1, flag="--audit")
+    for name in ("grpo", "ema-8", "ema-frozen", "prompt"):  # where r < b: the control, and whatever holds for 100 steps
+        runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (0.5,), 1)
+    runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5,), 3)
+    runs += at("same-verdict", "same_verdict --gamma 2 --kl forward", (0.5,), 3)
+    runs += at("audit", "judge_critic --ratio 0.5", (0.3, 0.4, 0.5, 0.55, 0.6, 0.7), 3, flag="--audit")
     return sorted(runs, key=lambda run: run.seed)  # one seed of everything comes first
 
 
@@ -88,10 +94,10 @@ def abstention(lambda_star: float) -> list[Run]:
 
 
 def ablations() -> list[Run]:
-    """Each script here is a copy of grpo.py with the patch of that name from ablations/."""
     return [
-        *at("divide-by-std", "divide_by_std", (0.7, 0.8, DEFAULT, 0.95), 1),
-        *at("second-bluff", "second_bluff", (0.7, 0.8, DEFAULT), 1),
+        *at("grpo", "grpo", (0.7, 0.8), 3),
+        *at("divide-by-std", "divide_by_std", (0.7, 0.8, DEFAULT), 3),
+        *at("second-bluff", "second_bluff", (0.7, 0.8, DEFAULT), 3),
     ]
 
 

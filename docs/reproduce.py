@@ -102,7 +102,8 @@ class Page:
         path, folder = ROOT / f"{script}.py", self.folder / run.name
         if not path.exists():
             path, patch = self.folder / path.name, ROOT / "docs" / "ablations" / f"{script}.diff"
-            subprocess.run(["patch", "-s", "-o", path, ROOT / "grpo.py", patch], check=True)
+            original = patch.read_text().split()[1]  # the patch opens with "--- grpo.py"
+            subprocess.run(["patch", "-s", "-o", path, ROOT / original, patch], check=True)
         if run.after:
             r = plan.DEFAULT * 0.5 / self.rows[run.after]["p"]  # the r that the start itself gets by default
             flags = [flag.format(model=self.folder / run.after / "model", r=r) for flag in flags]
