@@ -459,7 +459,7 @@ class TorchSampler:
             answers += self.sample(prompts[i : i + size], n, seeds and seeds[i : i + size], limit)
         return answers
 
-    @torch.inference_mode()
+    @(torch.no_grad() if GPU else torch.inference_mode())  # the second is faster, but drops autocast's bf16 copies
     @torch.autocast("cuda", torch.bfloat16, enabled=GPU)
     def sample(self, prompts: list[Ids], n: int, seeds: list[int] | None, limit: int) -> list[Ids]:
         model, width = self.model, max(map(len, prompts))
@@ -468,7 +468,7 @@ class TorchSampler:
         stops = torch.tensor(model.generation_config.eos_token_id, device=DEVICE)
         if seeds:  # each prompt has its own dice, so batching and ranks do not change its answers
             dice = torch.tensor(np.vstack([np.random.default_rng(s).random((n, limit)) for s in seeds]), device=DEVICE)
-        answers = torch.full((len(prompts) * n, limit), -1, device=DEVICE)
+        answers = torch.full((len(prompts) * n, limit), -1, device=DEVICE)  # -1 where nothing is written
         live = torch.arange(len(answers), device=DEVICE)  # the answers still being written
         row, cache = live // n, dict[str, Any]()  # the row that each of them continues
         for t in range(limit):

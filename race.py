@@ -319,7 +319,7 @@ def draw_traces(traces: list[dict[str, Any]], path: str) -> None:
             if one[key]:
                 axes.axvline(one[key], color=GREY, linestyle=style, label=f"{key.replace('_', ' ')}: step {one[key]}")
         for axes in (top, bottom):
-            axes.legend(frameon=False)
+            axes.legend(edgecolor="none", framealpha=1)
             axes.label_outer()
     figure.savefig(path, dpi=120)
 

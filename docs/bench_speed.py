@@ -39,11 +39,27 @@ def measure(label: str, script: str, *flags: str, python: str = sys.executable) 
     return step, megabytes
 
 
+def against_trl(ours: list[str], theirs: list[str], chosen: argparse.Namespace) -> None:
+    def trl(size: str) -> tuple[float, float]:
+        flags = [*theirs, "--micro-batch", size]
+        return measure(f"TRL, micro-batch {size}", "docs/bench_trl.py", *flags, python=chosen.trl_python)
+
+    tried = {size: trl(size) for size in chosen.trl_micro_batch}
+    best = min(tried, key=lambda size: tried[size])
+    rounds = [(tried[best], measure("grpo.py", "grpo.py", *ours))]
+    rounds += [(trl(best), measure("grpo.py", "grpo.py", *ours)) for _ in range(chosen.rounds - 1)]
+    leads = sorted(their[0] / our[0] for their, our in rounds)
+    memory = statistics.median(our[1] / their[1] for their, our in rounds)
+    print(f"{statistics.median(leads):.1f} times TRL's steps a second ({leads[0]:.1f} to {leads[-1]:.1f}),", end=" ")
+    print(f"in {memory:.2f} times its memory")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("default", "methods", "scaling", "trl"))
     parser.add_argument("--trl-python", default=sys.executable, help="the Python of an environment with TRL")
-    parser.add_argument("--trl-micro-batch", nargs="+", default=["16", "32", "128"], help="the fastest is kept")
+    parser.add_argument("--trl-micro-batch", nargs="+", default=["16", "32", "64", "128"], help="the fastest is kept")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that TRL and grpo.py each take (default 1)")
     chosen, shared = parser.parse_known_args()
     short, few = SHORT + [flag for flag in shared if flag != "--"], ["--eval-items", "1"]
     scripts = ("grpo.py", "sdrh_ema.py", "sdrh_prompt.py", "judge_critic.py")
@@ -54,9 +70,4 @@ if __name__ == "__main__":
         for change in ("--steps 12", "--prompts 160", "--steps 120"):
             measure(change, "grpo.py", *short, *few, *change.split())
     else:
-        step, memory = measure("grpo.py", "grpo.py", *short, *few)
-        their_step, their_memory = min(
-            measure(f"TRL, micro-batch {n}", "docs/bench_trl.py", *short, "--micro-batch", n, python=chosen.trl_python)
-            for n in chosen.trl_micro_batch
-        )
-        print(f"{their_step / step:.1f} times TRL's steps a second, in {memory / their_memory:.2f} times its memory")
+        against_trl(short + few, short, chosen)

@@ -29,7 +29,7 @@ import grpo
 def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
     model, tokenizer = grpo.load_model(flags.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    ours = grpo.parse_flags(["--micro-batch", "32"])
+    ours = grpo.parse_flags(["--micro-batch", "64"])
     policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, ours), datalog)
     train, stops, answers = datalog.load("train"), model.generation_config.eos_token_id, flags.prompts * flags.group
     if flags.r is None:

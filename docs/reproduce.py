@@ -107,8 +107,9 @@ class Page:
         if run.after:
             r = plan.DEFAULT * 0.5 / self.rows[run.after]["p"]  # the r that the start itself gets by default
             flags = [flag.format(model=self.folder / run.after / "model", r=r) for flag in flags]
-        if folder.exists() and not (folder / "state.pt").exists():
-            shutil.rmtree(folder)  # stopped before its first save
+        evals = folder / "eval.jsonl"
+        if folder.exists() and not (evals.exists() and evals.read_text().count("\n") > 1):
+            shutil.rmtree(folder)  # saved no training yet: start it again, so that its whole cost is timed
         where = ["--resume" if folder.exists() else "--out", str(folder)]
         return [str(path), "--eval-every", "100", *flags, "--seed", str(run.seed), *where]
 

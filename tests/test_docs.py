@@ -56,6 +56,21 @@ def test_links_resolve_and_tables_match_the_data(monkeypatch, page):
     assert tables.fill(text, lines(data / "runs.jsonl"), json.loads((data / "measurements.json").read_text())) == text
 
 
+def test_the_tutorial_quotes_lines_that_the_diffs_have():
+    quoted = re.findall(r"^\$ diff (.*)\n((?:> .*\n)+)", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE)
+    assert len(quoted) == 3
+    for files, excerpt in quoted:
+        real = subprocess.run(["diff", *files.split()], cwd=ROOT, capture_output=True, text=True).stdout
+        assert set(excerpt.splitlines()) <= set(real.splitlines())
+
+
+@pytest.mark.parametrize("patch", sorted(ROOT.glob("docs/ablations/*.diff")), ids=lambda patch: patch.stem)
+def test_each_ablation_applies_exactly(tmp_path, patch):
+    original, copy = ROOT / patch.read_text().split()[1], tmp_path / "copy.py"
+    subprocess.run(["patch", "--fuzz=0", "-o", copy, original, patch], check=True)
+    assert copy.read_text() != original.read_text() and compile(copy.read_text(), copy, "exec")
+
+
 def test_reproduce_does_a_job_once_and_draws_the_page(tmp_path):
     command = ["docs/reproduce.py", "--runs", tmp_path, "--only", "^hint$"]
     assert python(*command).returncode == 0
