@@ -8,6 +8,7 @@
 The hint is an answer from the same group. The checker picks it, not the reward, since a bluff is paid too.
 A teacher that has read one knows the verdict and slips less, so the KL raises p and pulls toward proven
 verdicts. A group with no valid answer gets no KL, and evaluation never has a hint.
+Nothing holds the teacher in place, so watch p in a long run: see docs/results.md.
 
 This file is grpo.py plus the blocks between ">>> method" and "<<< method".
 """

@@ -81,8 +81,9 @@ def defences() -> list[Run]:
         runs += at(f"{name}-lottery", f"{DEFENCES[name]} --reward lottery", (DEFAULT,), 1) if name != "grpo" else []
     for name in ("grpo", "ema-8", "ema-frozen", "prompt"):  # where r < b: the control, and whatever holds for 100 steps
         runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (0.5,), 1)
-    runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5,), 3)
-    runs += at("same-verdict", "same_verdict --gamma 2 --kl forward", (0.5,), 3)
+    runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5,), 2)
+    runs += at("frozen-teacher-forward", "frozen_teacher --gamma 2 --kl forward", (0.5,), 2)
+    runs += at("frozen-teacher-long", "frozen_teacher --gamma 2 --steps 1000", (0.5,), 1)
     runs += at("audit", "judge_critic --ratio 0.5", (0.3, 0.4, 0.5, 0.55, 0.6, 0.7), 3, flag="--audit")
     return sorted(runs, key=lambda run: run.seed)  # one seed of everything comes first
 
