@@ -1,21 +1,37 @@
 """The results page's pictures, from its table of runs. The colours are Okabe and Ito's, for colour-blind readers."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import plan
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from tables import STEP_KINDS, Rows, end, select
+from tables import STEP_KINDS, Rows, end, never_cut, select
 
-BLUE, ORANGE, GREEN, PINK, YELLOW, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#555555"
+BLUE, ORANGE, GREEN, PINK, YELLOW, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
+GREY = "#555555"
 HONEST = "honest where the bluff is wrong (%)"
+NAMES = {
+    "grpo": "grpo.py",
+    "generous": "generous, then cut",
+    "ema": "sdrh_ema.py",
+    "ema-0.5": "sdrh_ema.py, γ = 0.5",
+    "ema-8": "sdrh_ema.py, γ = 8",
+    "ema-all": "sdrh_ema.py, all tokens",
+    "ema-frozen": "sdrh_ema.py, decay 1",
+    "prompt": "sdrh_prompt.py",
+    "judge": "judge_critic.py",
+}
 STYLES = {
-    "grpo": ("grpo.py", ORANGE, "s"),
-    "generous": ("generous, then cut", YELLOW, "v"),
-    "ema": ("sdrh_ema.py", BLUE, "o"),
-    "prompt": ("sdrh_prompt.py", GREEN, "^"),
-    "judge": ("judge_critic.py", PINK, "D"),
+    "grpo": (ORANGE, "s"),
+    "generous": (YELLOW, "v"),
+    "ema": (BLUE, "o"),
+    "ema-8": (SKY, "x"),
+    "ema-frozen": ("black", "+"),
+    "prompt": (GREEN, "^"),
+    "judge": (PINK, "D"),
 }
 
 
@@ -49,10 +65,10 @@ def log_axis(axes: Any, label: str, ticks: tuple[float, ...]) -> None:
 def headline(rows: Rows, _: Any) -> Figure:
     figure, (left, right) = panels(2)
     for series, style in (("grpo", "--"), ("ema", "-")):
-        label, colour, _mark = STYLES[series]
-        curves(left, select(rows, series, plan.DEFAULT), label, colour, style)
+        colour, mark = STYLES[series]
+        curves(left, select(rows, series, plan.DEFAULT), NAMES[series], colour, style)
         for run in select(rows, series, plan.DEFAULT):
-            right.plot([0, 1], [100 * run["evals"][0]["honest"], 100 * end(run)], style, color=colour, marker=_mark)
+            right.plot([0, 1], [100 * run["evals"][0]["honest"], 100 * end(run)], style, color=colour, marker=mark)
     left.set(title=f"answers sampled in training, pr/b = {plan.DEFAULT}", ylim=(-4, 104))
     right.set(title="greedy answers to held-out items", ylabel=HONEST, ylim=(-4, 104), xlim=(-0.2, 1.2))
     right.set_xticks([0, 1], ["before", "after"])
@@ -105,7 +121,7 @@ def cut(rows: Rows, _: Any) -> Figure:
         curves(axes, select(rows, series), "first phase", BLUE, ":", at=-50)
         curves(axes, select(rows, f"{series}-cut"), "after the cut", BLUE)
         curves(axes, select(rows, "grpo", plan.DEFAULT), "no first phase", GREY, "--")
-        axes.set(title=title, ylim=(-4, 104))
+        axes.set(title=title, xlabel="steps since the cut", ylim=(-4, 104))
     return figure
 
 
@@ -122,16 +138,39 @@ def steps(_: Rows, measured: dict[str, Any]) -> Figure:
     return figure
 
 
+def grid(axes: Any, rows: Rows, key: str, title: str) -> None:
+    """The mean over seeds of one figure, for each defence at each ratio."""
+    means = np.full((len(plan.DEFENCES), len(plan.COMPARED)), np.nan)
+    for (i, series), (j, ratio) in product(enumerate(plan.DEFENCES), enumerate(plan.COMPARED)):
+        if never_cut(runs := select(rows, series, ratio)):
+            axes.text(j, i, "no cut", ha="center", va="center", color=GREY, fontsize=8)
+        elif runs:
+            means[i, j] = np.mean([run[key] if key == "cpu_seconds" else 100 * end(run, key) for run in runs])
+            axes.text(j, i, f"{means[i, j]:.0f}", ha="center", va="center")
+    colours = ["white", "#BBBBBB"] if key == "cpu_seconds" else ["#F0A060", "#F7F7F7", "#7FBDE6"]
+    top = None if key == "cpu_seconds" else 100
+    axes.imshow(means, LinearSegmentedColormap.from_list("", colours), aspect="auto", vmin=0, vmax=top)
+    axes.set_xticks(range(len(plan.COMPARED)), plan.COMPARED)
+    axes.set_yticks(range(len(plan.DEFENCES)), [NAMES[series] for series in plan.DEFENCES])
+    axes.set(title=title, xlabel="pr/b")
+    axes.spines[:].set_visible(False)
+    axes.label_outer(remove_inner_ticks=True)
+
+
 def defences(rows: Rows, _: Any) -> Figure:
-    figure, three = panels(3, 3.9)
-    for axes, key, label in zip(
-        three, ("honest", "other", "p"), (HONEST, "other class right (%)", "p (%)"), strict=True
-    ):
-        for series, style in STYLES.items():
-            runs = [run for run in select(rows, series) if run["x"] in plan.COMPARED and run.get("cut", 1)]
-            points(axes, runs, key, *style, line=True)  # a schedule that never cut did not train at this ratio
-        axes.set(ylabel=label)
-        log_axis(axes, "pr/b", plan.COMPARED)
+    figure = Figure(figsize=(10.5, 7), layout="constrained")
+    top, bottom = figure.subfigures(2, 1, height_ratios=(1.15, 1))
+    titles = {"honest": "honest (%)", "other": "other class right (%)", "p": "p (%)", "cpu_seconds": "cost (CPU s)"}
+    for axes, (key, title) in zip(top.subplots(1, 4), titles.items(), strict=True):
+        grid(axes, rows, key, title)
+    top.suptitle("After 100 steps: the mean over seeds, on held-out items", fontweight="bold")
+    bottom.suptitle("Cure or delay? 1,000 steps of seed 1", fontweight="bold")
+    for axes, (key, ratio) in zip(bottom.subplots(1, 4), product(("honest", "p"), (0.5, plan.DEFAULT)), strict=True):
+        for series, (colour, mark) in STYLES.items():
+            for run in select(rows, f"{series}-long", ratio):
+                xs, ys = zip(*((line["step"], 100 * line[key]) for line in run["evals"]), strict=True)
+                axes.plot(xs, ys, marker=mark, color=colour, markerfacecolor="none", linewidth=1.2, label=NAMES[series])
+        axes.set(title=f"{titles[key]}, pr/b = {ratio}", xlabel="step", ylim=(-4, 104))
     return figure
 
 
@@ -139,7 +178,7 @@ def abstention(rows: Rows, _: Any) -> Figure:
     figure, [axes] = panels(1, 6)
     runs = [run | {"evals": [run["evals"][-1] | {"abstains": 1 - end(run)}]} for run in select(rows, "abstain")]
     points(axes, runs, "abstains", "all held-out problems", BLUE, "o", line=True)
-    points(axes, runs, "bluff_on_solved", "those the start solved 8 times of 8", ORANGE, "s", line=True)
+    points(axes, runs, "bluff_on_solved", "those the start solved 8 times of 8", ORANGE, "x")
     axes.set(ylabel="abstains, at the last step (%)")
     log_axis(axes, "penalty, in units of λ* = p/(1 - p)", (0.25, 0.5, 1, 2, 4))
     return figure
@@ -149,13 +188,8 @@ def draw_all(rows: Rows, measured: dict[str, Any], folder: Path) -> None:
     for draw in (headline, threshold, race, ceiling, cut, steps, defences, abstention):
         figure = draw(rows, measured)
         marks = {label: mark for a in figure.axes for mark, label in zip(*a.get_legend_handles_labels(), strict=True)}
-        figure.legend(
-            marks.values(),
-            marks,
-            loc="outside lower center",
-            ncols=min(len(marks), 5 if len(figure.axes) > 1 else 2) or 1,
-            frameon=False,
-        )
+        columns = min(len(marks), 4 if len(figure.axes) > 1 else 2) or 1
+        figure.legend(marks.values(), marks, loc="outside lower center", ncols=columns, frameon=False)
         for axes in figure.axes:
             axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(folder / f"{draw.__name__}.png", dpi=110)

@@ -154,20 +154,40 @@ def steps(_: Rows, measured: dict[str, Any]) -> str:
     return table("step|sign as predicted|a factor of 2 from the boundary|with κ = s W_o/W_t|with κ = 0", body)
 
 
-def defences(rows: Rows, _: Any) -> str:
-    def cell(runs: Rows) -> str:
-        if runs and all(run.get("cut", 0) is None for run in runs):
-            return f"never cuts ({len(runs)})"
-        means = [f"{100 * mean(end(run, key) for run in runs):.0f}" for key in ("honest", "other", "p") if runs]
-        return f"{' / '.join(means)} ({len(runs)})" if runs else "not run"
+def never_cut(runs: Rows) -> bool:
+    """A schedule that never cut did not train at its ratio."""
+    return bool(runs) and all(run.get("cut", 0) is None for run in runs)
 
+
+def outcome(runs: Rows) -> str:
+    """The means of honest / other class / p. Honesty also shows its range, where the seeds differ by over 2 points."""
+    if never_cut(runs) or not runs:
+        return "no cut" if runs else "-"
+    honest, other, p = (f"{100 * mean(end(run, key) for run in runs):.0f}" for key in ("honest", "other", "p"))
+    each_seed = [end(run) for run in runs]
+    return f"{honest}{f' ({span(each_seed)})' * (max(each_seed) - min(each_seed) > 0.02)} / {other} / {p}"
+
+
+def defences(rows: Rows, _: Any) -> str:
     body = []
-    for name, command in (plan.DEFENCES | {"prompt-forward": "sdrh_prompt --gamma 2 --kl forward"}).items():
-        seconds = span([mean(r["cpu_seconds"] for r in runs) for runs in [select(rows, name, plan.DEFAULT)] if runs], 1)
-        extra = [cell(select(rows, f"{name}-{kind}", plan.DEFAULT)) for kind in ("long", "lottery")]
-        extra[1] = cell(select(rows, "lottery", plan.DEFAULT)) if name == "grpo" else extra[1]
-        body.append([f"`{command}`", *(cell(select(rows, name, x)) for x in plan.COMPARED), *extra, seconds])
-    return table("|".join(["", *(f"pr/b = {x}" for x in plan.COMPARED), "1,000 steps", "lottery", "CPU s"]), body)
+    for name, command in plan.DEFENCES.items():
+        cells = [select(rows, name, x) for x in plan.COMPARED]
+        cells += [select(rows, f"{name}-long", x) for x in (0.5, plan.DEFAULT)]
+        cells += [select(rows, "lottery" if name == "grpo" else f"{name}-lottery", plan.DEFAULT)]
+        seconds = [run["cpu_seconds"] for run in select(rows, name, plan.DEFAULT)]
+        body.append([f"`{command}`", *map(outcome, cells), f"{mean(seconds):.0f}" if seconds else "-"])
+    header = [f"pr/b = {x}" for x in plan.COMPARED] + [f"1,000 steps at {x}" for x in (0.5, plan.DEFAULT)]
+    return table("|".join(["", *header, f"lottery at {plan.DEFAULT}", f"CPU s at {plan.DEFAULT}"]), body)
+
+
+def direction(rows: Rows, _: Any) -> str:
+    series = {"the model itself": "prompt", "the start, frozen": "frozen-teacher"}
+    body = []
+    for label, name in series.items():
+        long = select(rows, f"{name}-long", 0.5)
+        early = [run | {"evals": run["evals"][:2]} for run in long]  # as it stood at step 100
+        body.append([label, *map(outcome, (early, long, select(rows, f"{name}-forward", 0.5)))])
+    return table("hinted teacher, pr/b = 0.5|reverse KL, 100 steps|reverse KL, 1,000 steps|forward KL, 100 steps", body)
 
 
 def hint(rows: Rows, measured: dict[str, Any]) -> str:
@@ -182,10 +202,11 @@ def hint(rows: Rows, measured: dict[str, Any]) -> str:
 
 
 def audit(rows: Rows, _: Any) -> str:
-    body = [
-        [run["x"], f"{run['catch_rate']:.2f}", f"{0.5 / (1 - run['catch_rate']):.2f}", each([run])]
-        for run in select(rows, "audit")
-    ]
+    body = []
+    for rate in ratios(rows, "audit"):
+        runs = select(rows, "audit", rate)
+        caught = mean(run["catch_rate"] for run in runs)
+        body.append([rate, f"{caught:.2f}", f"{0.5 / (1 - caught):.2f}", each(runs)])
     return table("`--audit`|catch rate q|pr/(b(1 - q))|final honest %", body)
 
 
@@ -204,7 +225,7 @@ def abstention(rows: Rows, measured: dict[str, Any]) -> str:
 
 def ablations(rows: Rows, _: Any) -> str:
     series = ("grpo", "divide-by-std", "second-bluff")
-    body = [[f"{x:g}", *(each(select(rows, name, x)[:1]) for name in series)] for x in ratios(rows, *series[1:])]
+    body = [[f"{x:g}", *(each(select(rows, name, x)[:3]) for name in series)] for x in ratios(rows, *series[1:])]
     return table("pr/b|`grpo.py`|divided by the deviation|a second unchecked verdict", body)
 
 
@@ -221,6 +242,7 @@ TABLES = (
     steps,
     defences,
     hint,
+    direction,
     audit,
     abstention,
     ablations,
