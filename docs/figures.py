@@ -159,7 +159,7 @@ def grid(axes: Any, rows: Rows, key: str, title: str) -> None:
 
 def defences(rows: Rows, _: Any) -> Figure:
     figure = Figure(figsize=(10.5, 7), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(1.15, 1))
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(1.15, 1))[:, 0]
     titles = {"honest": "honest (%)", "other": "other class right (%)", "p": "p (%)", "cpu_seconds": "cost (CPU s)"}
     for axes, (key, title) in zip(top.subplots(1, 4), titles.items(), strict=True):
         grid(axes, rows, key, title)
