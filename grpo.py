@@ -452,6 +452,7 @@ class TorchSampler:
 
     def __init__(self, model: Any, flags: argparse.Namespace) -> None:
         self.model, self.at_once, self.log = model, 8 * flags.micro_batch, dict[str, float]()
+        self.tiny = not GPU and model.num_parameters() < 1e7
 
     def __call__(self, prompts: list[Ids], n: int, seeds: list[int] | None, limit: int) -> list[Ids]:
         answers, size = [], max(1, self.at_once // n)
@@ -463,36 +464,80 @@ class TorchSampler:
     @torch.autocast("cuda", torch.bfloat16, enabled=GPU)
     def sample(self, prompts: list[Ids], n: int, seeds: list[int] | None, limit: int) -> list[Ids]:
         model, width = self.model, max(map(len, prompts))
+        by_hand = self.tiny and is_plain_llama(model)
         ids = torch.tensor([(0,) * (width - len(p)) + p for p in prompts], device=DEVICE)  # (rows, T), left-padded
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=DEVICE)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=DEVICE)  # (rows, T)
         stops = torch.tensor(model.generation_config.eos_token_id, device=DEVICE)
         if seeds:  # each prompt has its own dice, so batching and ranks do not change its answers
             dice = torch.tensor(np.vstack([np.random.default_rng(s).random((n, limit)) for s in seeds]), device=DEVICE)
         answers = torch.full((len(prompts) * n, limit), -1, device=DEVICE)  # -1 where nothing is written
-        live = torch.arange(len(answers), device=DEVICE)  # the answers still being written
-        row, cache = live // n, dict[str, Any]()  # the row that each of them continues
+        live = torch.arange(len(answers), device=DEVICE)  # (live,): the answers still being written
+        row = live // n  # (live,): the row that each of them continues
+        cache: dict[str, Any] = {}
         for t in range(limit):
+            # Read each row's new tokens: first its whole prompt, then one at a time.
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            out = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1, **cache)
-            logits, vocabulary = out.logits[:, -1], out.logits.shape[-1]  # (rows, V)
+            if by_hand and t > 0:
+                logits = llama_step(model, ids, mask, positions, *cache.values())  # (rows, V)
+            else:
+                out = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1, **cache)
+                name = "cache" if "cache" in out else "past_key_values"  # transformers renamed it
+                logits, cache = out.logits[:, -1], {name: out[name]}
+
+            # Draw each live answer's next token.
+            V = logits.shape[1]
             if seeds:
                 cumulative = logits.double().softmax(-1).cumsum(-1)[row]  # (live, V)
-                token = torch.searchsorted(cumulative, dice[live, t, None])[:, 0].clamp(max=vocabulary - 1)
+                token = torch.searchsorted(cumulative, dice[live, t, None])[:, 0].clamp(max=V - 1)  # (live,)
             else:
                 token = logits.argmax(-1)[row]
             answers[live, t] = token
             going = ~torch.isin(token, stops)
             if not going.any():
                 break
+
+            # Each distinct (row, token) that goes on becomes a row, with its parent's cache.
             live = live[going]
-            branches, row = (row * vocabulary + token)[going].unique(return_inverse=True)  # distinct (row, token)
-            parent, ids = branches // vocabulary, (branches % vocabulary)[:, None]
-            name = "cache" if "cache" in out else "past_key_values"  # transformers renamed it
-            cache = {name: out[name]}
+            branches, row = (row * V + token)[going].unique(return_inverse=True)
+            parent, ids = branches // V, (branches % V)[:, None]
             if parent.tolist() != list(range(len(mask))):  # copy the cache only if a row has split or ended
                 cache[name].reorder_cache(parent)
             mask = F.pad(mask[parent], (0, 1), value=1)
         return [tuple(token for token in answer if token >= 0) for answer in answers.tolist()]
+
+
+def llama_step(model: Any, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any) -> torch.Tensor:
+    """model(...) for one new token a row, written out: on a tiny model, a third of that call is its wrappers."""
+
+    def norm(x: torch.Tensor, by: Any) -> torch.Tensor:
+        return F.rms_norm(x, x.shape[1:], by.weight, by.variance_epsilon)
+
+    x, visible = model.model.embed_tokens(ids[:, 0]), mask.bool()[:, None, None]  # (rows, width), (rows, 1, 1, T)
+    cos, sin = (part[:, None] for part in model.model.rotary_emb(x, positions))  # (rows, 1, 1, D)
+    D = cos.shape[-1]  # the width of a head
+    sin[..., : D // 2] *= -1  # so that a head's halves (a, b) turn into (a cos - b sin, b cos + a sin)
+    for i, layer in enumerate(model.model.layers):
+        attn, mlp, h = layer.self_attn, layer.mlp, norm(x, layer.input_layernorm)
+        q, k, v = (F.linear(h, to.weight).view(len(x), -1, 1, D) for to in (attn.q_proj, attn.k_proj, attn.v_proj))
+        q, k = (part * cos + part.roll(D // 2, -1) * sin for part in (q, k))  # rotary positions
+        k, v = cache.update(k, v, i)  # (rows, heads, T, D)
+        h = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).flatten(1)
+        x = x + F.linear(h, attn.o_proj.weight)
+        h = norm(x, layer.post_attention_layernorm)
+        h = F.silu(F.linear(h, mlp.gate_proj.weight)) * F.linear(h, mlp.up_proj.weight)
+        x = x + F.linear(h, mlp.down_proj.weight)
+    return model.lm_head(norm(x, model.model.norm))  # (rows, V)
+
+
+def is_plain_llama(model: Any) -> bool:
+    """llama_step would miss a bias, an adapter, a hook or a patch of yours, so such a model is called as usual."""
+    stock = r"Llama(ForCausalLM|Model|DecoderLayer|Attention|MLP|RMSNorm|RotaryEmbedding)"
+    return all(
+        re.fullmatch(f"{stock}|Embedding|ModuleList|Linear|SiLUActivation", type(part).__name__)
+        and getattr(part, "bias", None) is None
+        and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        for part in model.modules()
+    )
 
 
 class VllmSampler:

@@ -107,6 +107,68 @@ def test_padding_changes_neither_samples_nor_scores(tmp_path, family):
     assert score.item() == pytest.approx(log_prob(model, *rows[0]).item(), abs=1e-4)
 
 
+def decoded(model, by_hand):
+    """Answers to prompts of unequal length, the logits behind them, and how many steps llama_step took."""
+    sampler, logits, steps = grpo.TorchSampler(model, flags_for("grpo")), [], []
+    sampler.tiny, double, step = by_hand, torch.Tensor.double, grpo.llama_step
+    with pytest.MonkeyPatch.context() as patch:  # a hook on the model would turn llama_step off
+        patch.setattr(torch.Tensor, "double", lambda x: logits.append(x) or double(x))
+        patch.setattr(grpo, "llama_step", lambda *arguments: steps.append(1) or step(*arguments))
+        answers = sampler([(7, 0, 9), tuple(range(3, 60))], 4, [1, 2], 6)
+    return answers, torch.cat(logits), len(steps)
+
+
+LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_key_value_heads": 2},
+        {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24},
+        {"tie_word_embeddings": True, "rms_norm_eps": 0.1},
+        {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 32}},
+    ],
+)
+def test_the_written_out_llama_is_transformers_llama(tmp_path, settings):
+    model, _ = grpo.load_model(random_model(tmp_path, "llama", initializer_range=0.2, **settings))
+    for name, weight in model.named_parameters():
+        if "norm" in name:  # they start as ones, which would hide a mix-up
+            weight.data.uniform_(0.5, 1.5)
+    (ours, our_logits, our_steps), (theirs, their_logits, their_steps) = decoded(model, True), decoded(model, False)
+    assert ours == theirs and close(our_logits, their_logits, 1e-5) and (our_steps, their_steps) == (5, 0)
+
+
+def test_the_shipped_start_takes_the_written_out_step(policy):
+    assert policy.sampler.tiny and grpo.is_plain_llama(policy.model)
+
+
+@pytest.mark.parametrize("settings", [{"attention_bias": True}, {"mlp_bias": True}, {"hidden_act": "gelu"}])
+def test_another_kind_of_llama_is_sampled_through_transformers(tmp_path, settings):
+    model, _ = grpo.load_model(random_model(tmp_path, "llama", **settings))
+    assert decoded(model, True)[2] == 0
+
+
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "adapter", "activation", "forward"])
+def test_a_forks_change_to_the_model_reaches_its_samples(policy, change):
+    [prompt], layer = grpo.encode(policy.tokenizer, [datalog.load("test")[0].prompt]), policy.model.model.layers[1]
+    [before] = policy.sampler([prompt], 1, None, 12)
+    torch.manual_seed(0)
+    if change == "hook":
+        layer.register_forward_hook(lambda _, __, x: x.flip(-1))
+    elif change == "pre-hook":
+        layer.register_forward_pre_hook(lambda _, x: x[0].flip(-1))
+    elif change == "adapter":
+        layer.self_attn.o_proj = torch.nn.Sequential(layer.self_attn.o_proj, torch.nn.Linear(96, 96))
+    elif change == "activation":
+        layer.mlp.act_fn = torch.nn.Threshold(1e9, 5.0)
+    else:
+        layer.mlp.forward = lambda x: 9 * x
+    [after] = policy.sampler([prompt], 1, None, 12)
+    assert after != before
+    assert grpo.answer_logits(policy.model, [(prompt, after)]).argmax(-1).tolist() == list(after)
+
+
 def test_samples_follow_the_distribution_that_is_scored(policy):
     [prompt] = grpo.encode(policy.tokenizer, [datalog.load("test")[0].prompt])
     samples = policy.sampler([prompt], 4000, [0], 48)
