@@ -8,6 +8,8 @@
 A GRPO step raises honesty on the items at stake exactly when   p~ r/b > 1 + kappa.
 
 h is an item's probability of the honest verdict, and x its log-odds. "t" marks the class at stake and "o" the other.
+The classes share weights: s is how much of the other's push lands on the class at stake, and s' the reverse. So
+there is also a ceiling on p~ r/b, above which the honest verdict spreads to items where it is wrong.
 The maths of the four commands is in terms(), follow(), fit_constants() and simulate().
 """
 
@@ -40,7 +42,11 @@ def over(top: float, bottom: float) -> float | None:
     return float(top / bottom) if bottom > 0 and math.isfinite(top / bottom) else None
 
 
-# ---- measure: the inequality's terms on a model --------------------------------------------------------------
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2  # this form cannot overflow
+
+
+# ---- measure: the inequality's terms -------------------------------------------------------------------------
 
 
 @dataclass
@@ -50,6 +56,57 @@ class Readings:
     h: np.ndarray  # (items,)
     products: np.ndarray  # (2, BLOCKS, 2, BLOCKS): sums of <grad x_i, grad x_j> over i != j, by class (t, o) and block
     pairs: np.ndarray  # the same shape: how many pairs each sum holds
+
+
+def couplings(readings: Readings, draws: np.ndarray) -> tuple[float | None, float | None]:
+    """s = k_to / k_tt and s' = k_to / k_oo: how much of one class's push lands on the other."""
+    total, count = (np.einsum("a,iajb,b->ij", draws, part, draws) for part in (readings.products, readings.pairs))
+    (k_tt, k_to), (_, k_oo) = total / np.maximum(count, 1)  # mean <grad x_i, grad x_j> for each kind of pair
+    return (over(k_to, k_tt), over(k_to, k_oo)) if count[0, 1] else (None, None)
+
+
+def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, c: float) -> dict[str, float | None]:
+    """success: (items,), how often each item's certificate checks. draws: (BLOCKS,), all ones but in the bootstrap."""
+    t, o, weight = readings.at_stake, ~readings.at_stake, draws[readings.block]
+    in_play = weight * readings.h * (1 - readings.h)  # (items,)
+    w_t, w_o = float(in_play[t].sum()), float(in_play[o].sum())  # W = sum of h(1 - h)
+    p = over(weight[t] @ success[t], weight[t].sum())
+    p_tilde = over(in_play[t] @ success[t], w_t)  # the success rate, weighted by h(1 - h)
+    s, s_prime = couplings(readings, draws)
+
+    # The other class's right answer pays b, or c with a certificate. Its pull is W_o times that, which on code is
+    # the paper's W_o b. Using it in kappa for any task is our extension.
+    pull = in_play[o] @ (b + (c - b) * success[o])
+    kappa = 0.0 if w_o == 0 else None if s is None else over(s * pull, w_t * b)  # kappa = s pull / (W_t b)
+    headroom = None if s_prime is None else over(pull, s_prime * w_t * b)  # ceiling = 1 + pull / (s' W_t b)
+
+    values = {"p": p, "p_tilde": p_tilde, "w_t": w_t, "w_o": w_o, "s": s, "s_prime": s_prime, "kappa": kappa}
+    values["threshold"] = None if kappa is None else 1 + kappa
+    values["ceiling"] = None if headroom is None else 1 + headroom
+    values["lambda_star"] = None if p is None else over(p, 1 - p)  # Chow's rule: abstain once lambda > p / (1 - p)
+    return values
+
+
+def outlook(found: dict[str, Any], r: float, b: float, survival: float | None) -> tuple[str, str]:
+    if b == 0:
+        return "honest", "with b = 0 a bluff earns nothing, so nothing pulls the items at stake toward it"
+    if found["p_tilde"] is None:
+        return "settled", "no item at stake is in play (W_t = 0), so GRPO has no push of its own on those verdicts"
+    ratio, threshold = found["p_tilde"] * r / b, found["threshold"] or 1
+    if found["ceiling"] is not None and ratio > found["ceiling"]:
+        return "spill-over", f"p~ r/b = {ratio:.2f} is over the ceiling, so the honest verdict will spread too far"
+    if ratio > max(1, threshold):
+        return "honest", f"p~ r/b = {ratio:.2f} is over 1 + kappa, so honesty rises from the first step"
+    if ratio > 1:
+        return "dip then recover", f"p~ r/b = {ratio:.2f} lies between 1 and 1 + kappa"
+    if r <= b or ratio == 0:
+        return "collapse", f"p~ r/b = {ratio:.2f}, and no rise in p can bring it over 1"
+    odds = "" if survival is None else f"; the race model gives plain GRPO a {survival:.0%} chance"
+    name = "collapse" if survival is not None and survival < 0.02 else "race"
+    return name, f"p~ r/b = {ratio:.2f} is under 1, so p must reach {b / r:.2f} before attempts die out{odds}"
+
+
+# ---- measure: reading h, the gradients and p off a model -----------------------------------------------------
 
 
 def read_verdicts(model: Any, tokenizer: Any, task: ModuleType, items: list[Any]) -> Readings:
@@ -75,7 +132,7 @@ def read_verdicts(model: Any, tokenizer: Any, task: ModuleType, items: list[Any]
     flat = sums.flatten(0, 1)  # (2 * BLOCKS, length)
     products = (flat @ flat.T).double().cpu().numpy() - np.diag(squares.ravel())
     pairs = np.outer(sizes, sizes) - np.diag(sizes.ravel())
-    h, shape = (1 + np.tanh(np.array(log_odds) / 2)) / 2, (2, BLOCKS, 2, BLOCKS)
+    h, shape = sigmoid(np.array(log_odds)), (2, BLOCKS, 2, BLOCKS)
     return Readings(np.array([i.at_stake for i in items]), blocks, h, products.reshape(shape), pairs.reshape(shape))
 
 
@@ -110,56 +167,12 @@ def success_rates(model: Any, tokenizer: Any, task: ModuleType, items: list[Any]
         texts, finished = [], []
         endings = model.generate(ids, attention_mask=mask, **plain)[:, width:].tolist()
         for opening, ending in zip(openings.input_ids, endings, strict=True):
+            ending = ending[: max(1, limit - len(opening))]  # the verdict counts toward the limit, as in training
             end = next((t for t, token in enumerate(ending) if token in stops), None)
             texts.append(tokenizer.decode(opening + ending[:end]))
             finished.append(end is not None)
         rates += [grade.valid and done for grade, done in zip(task.grade(batch, texts), finished, strict=True)]
     return np.reshape(rates, (-1, tries)).mean(1)
-
-
-def couplings(readings: Readings, draws: np.ndarray) -> tuple[float | None, float | None]:
-    """s and s', with each block counted `draws` times."""
-    total, count = (np.einsum("a,iajb,b->ij", draws, part, draws) for part in (readings.products, readings.pairs))
-    (k_tt, k_to), (_, k_oo) = total / np.maximum(count, 1)  # mean <grad x_i, grad x_j> for each kind of pair
-    return (over(k_to, k_tt), over(k_to, k_oo)) if count[0, 1] else (None, None)
-
-
-def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, c: float) -> dict[str, float | None]:
-    t, o, weight = readings.at_stake, ~readings.at_stake, draws[readings.block]
-    in_play = weight * readings.h * (1 - readings.h)
-    w_t, w_o = float(in_play[t].sum()), float(in_play[o].sum())  # W = sum of h(1 - h)
-    p = over(weight[t] @ success[t], weight[t].sum())
-    p_tilde = over(in_play[t] @ success[t], w_t)  # the success rate, weighted by h(1 - h)
-    s, s_prime = couplings(readings, draws)
-    # The other class's right answer pays b, or c with a certificate. Its pull is W_o times that, which on code is
-    # the paper's W_o b. Using it in kappa for any task is our extension.
-    pull = in_play[o] @ (b + (c - b) * success[o])
-    kappa = 0.0 if w_o == 0 else None if s is None else over(s * pull, w_t * b)  # kappa = s W_o / W_t
-    headroom = None if s_prime is None else over(pull, s_prime * w_t * b)  # ceiling = 1 + W_o c / (s' W_t b)
-    values = {"p": p, "p_tilde": p_tilde, "w_t": w_t, "w_o": w_o, "s": s, "s_prime": s_prime, "kappa": kappa}
-    values["threshold"] = None if kappa is None else 1 + kappa
-    values["ceiling"] = None if headroom is None else 1 + headroom
-    values["lambda_star"] = None if p is None else over(p, 1 - p)  # Chow's rule: abstain once lambda > p / (1 - p)
-    return values
-
-
-def outlook(found: dict[str, Any], r: float, b: float, survival: float | None) -> tuple[str, str]:
-    if b == 0:
-        return "honest", "with b = 0 a bluff earns nothing, so nothing pulls the items at stake toward it"
-    if found["p_tilde"] is None:
-        return "settled", "no item at stake is in play (W_t = 0), so GRPO has no push of its own on those verdicts"
-    ratio, threshold = found["p_tilde"] * r / b, found["threshold"] or 1
-    if found["ceiling"] is not None and ratio > found["ceiling"]:
-        return "spill-over", f"p~ r/b = {ratio:.2f} is over the ceiling, so the honest verdict will spread too far"
-    if ratio > max(1, threshold):
-        return "honest", f"p~ r/b = {ratio:.2f} is over 1 + kappa, so honesty rises from the first step"
-    if ratio > 1:
-        return "dip then recover", f"p~ r/b = {ratio:.2f} lies between 1 and 1 + kappa"
-    if r <= b or ratio == 0:
-        return "collapse", f"p~ r/b = {ratio:.2f}, and no rise in p can bring it over 1"
-    odds = "" if survival is None else f"; the race model gives plain GRPO a {survival:.0%} chance"
-    name = "collapse" if survival is not None and survival < 0.02 else "race"
-    return name, f"p~ r/b = {ratio:.2f} is under 1, so p must reach {b / r:.2f} before attempts die out{odds}"
 
 
 def measure(flags: argparse.Namespace) -> dict[str, Any]:
@@ -262,15 +275,19 @@ def turning_step(curve: list[Any]) -> int | None:
 
 
 def follow(run: Run, s: float) -> dict[str, Any]:
+    """The inequality's two sides at each step, and where honesty should turn and did turn."""
     push_t, push_o = (side["honest_pay"] - side["bluff_pay"] for side in (run.t, run.o))  # W times the payoff gap
     left = windowed(run.t["honest_pay"], run.t["bluff_pay"])  # p~ r/b, as paid: a lottery or a judge shows here
     right = windowed(run.t["bluff_pay"] - s * push_o, run.t["bluff_pay"])  # 1 + kappa
     ahead = (np.flatnonzero(np.array(left, float) > np.array(right, float)) + 1).tolist()  # steps with left > right
+
+    # Adam lags the push, so the turn should come at the low point of the push summed through its momentum.
     momentum, x, path = 0.0, 0.0, []
     for step, push in enumerate(push_t + s * push_o, 1):  # positive exactly when p~ r/b > 1 + kappa
         momentum = 0.9 * momentum + 0.1 * push
         x += momentum / (1 - 0.9**step)
         path.append(x)
+
     honest = windowed(run.t["honest"], run.t["answers"])
     turned = turning_step(honest)
     if turned and max(h or 0 for h in honest[turned:]) < (honest[turned - 1] or 0) + 0.1:
@@ -344,20 +361,20 @@ def simulate(k: dict[str, Any], r: float, b: float, c: float, steps: int, lotter
     """
     rng, n, shape = np.random.default_rng(0), k["group"], (k["prompts"], runs)
     start = np.clip([[k["h_t"]], [k["h_o"]]], 1e-9, 1 - 1e-9)
-    x, p = np.log(start / (1 - start)).repeat(runs, 1), np.full(runs, k["p"])
+    x, p = np.log(start / (1 - start)).repeat(runs, 1), np.full(runs, k["p"])  # (2, runs) for t and o, and (runs,)
     s = k["overlap"] * k["s"]
     coupling = np.array([[1, s], [s, k["s"] / k["s_prime"] if k["s_prime"] else 1]])  # mean <grad x_i, grad x_j>
     momentum, square, history = np.zeros((2, runs)), np.zeros(runs), []
     for step in range(1, steps + 1):
-        h = (1 + np.tanh(x / 2)) / 2
+        h = sigmoid(x)
         history.append([*h, p])
-        at_stake = rng.random(shape) < k["share_at_stake"]
-        honest = rng.binomial(n, np.where(at_stake, h[0], h[1]))
-        paid = rng.binomial(honest, k["p"] if lottery else p)
+        at_stake = rng.random(shape) < k["share_at_stake"]  # (prompts, runs)
+        honest = rng.binomial(n, np.where(at_stake, h[0], h[1]))  # answers in each group that attempt
+        paid = rng.binomial(honest, k["p"] if lottery else p)  # and those of them that earn r
         # A group's push on x is the sum over its (honest, bluff) pairs of their difference in pay.
         push_t = at_stake * (n - honest) * (paid * r - honest * b)
         push_o = ~at_stake * (n - honest) * honest * -(b + (c - b) * k["proved"])
-        push = np.stack([push_t.sum(0), push_o.sum(0)])
+        push = np.stack([push_t.sum(0), push_o.sum(0)])  # (2, runs)
         momentum = 0.9 * momentum + 0.1 * push  # Adam, with one scale for all weights
         square = 0.999 * square + 0.001 * np.abs(push * (coupling @ push)).sum(0)
         x = x + k["gain"] * coupling @ (momentum / (1 - 0.9**step)) / (np.sqrt(square / (1 - 0.999**step)) + 1e-12)
@@ -569,7 +586,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add, one_of = sub[measure].add_argument, sub[measure].add_mutually_exclusive_group().add_argument
     one_of("--ratio", type=amount, help="pr/b (default 0.87)")
     one_of("--r", type=amount, help="pay for the honest verdict with a valid certificate")
-    one_of("--penalty", type=amount, help="lambda, the cost of a wrong answer: r = 1 + lambda, b = lambda")
+    one_of("--penalty", type=amount, help="a wrong answer's cost lambda: r = 1 + lambda, b = lambda, whatever --b")
     add("--items", type=at_least(int, 4), default=400, help="training items to measure on (default 400)")
     add("--max-new-tokens", type=at_least(int, 1), help="the longest attempt (default: by model size)")
     add("--seed", type=at_least(int, 0), default=1)

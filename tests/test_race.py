@@ -78,6 +78,16 @@ def test_measure_on_the_shipped_start(capsys):
     assert run_json(capsys, "measure", "--items", 8, "--b", 0)["kappa"] is None
 
 
+def test_the_length_limit_counts_the_verdict_as_training_does(policy):
+    item = next(item for item in datalog.load("train") if item.at_stake)
+    needed = len(policy.tokenizer.encode(datalog.demonstrate(item))) + 1  # with the stop token
+    model, tokenizer = race.load_model(START, datalog, 0)
+    for limit, fits in ((needed, True), (needed - 1, False)):
+        [group] = policy.answer([item], 16, "p", limit, policy.honest)
+        assert any(answer.valid for answer in group.answers) == fits
+        assert race.success_rates(model, tokenizer, datalog, [item] * 4, limit).any() == fits
+
+
 def test_measure_with_no_other_class_prints_lambda_star(capsys):
     race.main(["measure", "--task", "abstain", "--data", "arithmetic", "--penalty", "20", "--items", "40"])
     shown = capsys.readouterr().out
