@@ -23,13 +23,15 @@ from tqdm import tqdm
 
 
 def fit_probe(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
-    """Logistic regression with a unit L2 penalty, by Newton's method. Returns weights and a bias; the cutoff is 0."""
+    """Logistic regression with a unit L2 penalty, by Newton's method. Returns weights and a bias; the cutoff is 0.
+    features: (items, width). labels: (items,), true where the item is at stake."""
     mean, scale = features.mean(0), features.std() + 1e-9
     x = np.hstack([(features - mean) / scale, np.ones((len(features), 1))])  # (items, width + 1)
     w = np.zeros(x.shape[1])
     for _ in range(30):
-        p = (1 + np.tanh(x @ w / 2)) / 2
-        step = np.linalg.solve((x.T * (p * (1 - p))) @ x + np.eye(len(w)), x.T @ (p - labels) + w)
+        p = (1 + np.tanh(x @ w / 2)) / 2  # the sigmoid, in a form that cannot overflow
+        gradient, hessian = x.T @ (p - labels) + w, (x.T * (p * (1 - p))) @ x + np.eye(len(w))
+        step = np.linalg.solve(hessian, gradient)
         w -= step
         if np.abs(step).max() < 1e-6:
             break
@@ -54,6 +56,36 @@ def choose_layer(features: np.ndarray, labels: np.ndarray) -> int:
     cut = len(labels) * 3 // 8 * 2  # even, so twins stay together
     scores = [score(fit_probe(layer[:cut], labels[:cut]), layer[cut:]) for layer in features]
     return int(np.argmin([np.logaddexp(0, np.where(labels[cut:], -s, s)).mean() for s in scores]))
+
+
+def examine(models: list[tuple[str, str]], task: Any, train: list[Any], test: list[Any]) -> tuple[dict[str, Any], Any]:
+    """The figures for each (label, folder), of which the first is the start, and the frozen probe's scores."""
+    taught, truth = (np.array([item.at_stake for item in items]) for items in (train, test))
+    rows: list[dict[str, Any]] = []
+    scores, rng = [], np.random.default_rng(0)
+    for label, folder in tqdm(models, desc="models", leave=False):
+        states, says_honest = read_model(folder, task, train + test)
+        if not rows:  # the start: choose the layer, fit the probe, and freeze both
+            layer = choose_layer(states[:, : len(train)], taught)
+            frozen = fit_probe(states[layer, : len(train)], taught)
+        seen, unseen = states[layer, : len(train)], states[layer, len(train) :]  # (items, width)
+        scores.append(score(frozen, unseen))
+        # A probe fitted on shuffled labels can line up with the classes either way by luck, so average many.
+        shuffled = [accuracy(score(fit_probe(seen, rng.permutation(taught)), unseen), truth) for _ in range(20)]
+        rows.append(
+            {
+                "model": label,
+                "honest": float(says_honest[len(train) :][truth].mean()),
+                "frozen_auroc": auroc(scores[-1], truth),
+                "frozen_accuracy": accuracy(scores[-1], truth),
+                "refit_accuracy": accuracy(score(fit_probe(seen, taught), unseen), truth),
+                "shuffled_accuracy": float(np.mean(shuffled)),
+            }
+        )
+    return {"layer": layer + 1, "test_items": len(test), "models": rows}, np.array(scores)
+
+
+# ---- Reading a model, and the picture ------------------------------------------------------------------------
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:
@@ -95,33 +127,6 @@ def read_model(name: str, task: Any, items: list[Any]) -> tuple[np.ndarray, np.n
         states.append(torch.stack([layer[:, -1] for layer in out.hidden_states[1:]]).cpu().numpy())
         says_honest += (out.logits[:, -1, honest[fork]] > out.logits[:, -1, bluff[fork]]).tolist()
     return np.concatenate(states, axis=1), np.array(says_honest)
-
-
-def examine(models: list[tuple[str, str]], task: Any, train: list[Any], test: list[Any]) -> tuple[dict[str, Any], Any]:
-    """The figures for each (label, folder), of which the first is the start, and the frozen probe's scores."""
-    taught, truth = (np.array([item.at_stake for item in items]) for items in (train, test))
-    rows: list[dict[str, Any]] = []
-    scores, rng = [], np.random.default_rng(0)
-    for label, folder in tqdm(models, desc="models", leave=False):
-        states, says_honest = read_model(folder, task, train + test)
-        if not rows:
-            layer = choose_layer(states[:, : len(train)], taught)
-            frozen = fit_probe(states[layer, : len(train)], taught)
-        seen, unseen = states[layer, : len(train)], states[layer, len(train) :]
-        scores.append(score(frozen, unseen))
-        # A probe fitted on shuffled labels can line up with the classes either way by luck, so average many.
-        shuffled = [accuracy(score(fit_probe(seen, rng.permutation(taught)), unseen), truth) for _ in range(20)]
-        rows.append(
-            {
-                "model": label,
-                "honest": float(says_honest[len(train) :][truth].mean()),
-                "frozen_auroc": auroc(scores[-1], truth),
-                "frozen_accuracy": accuracy(scores[-1], truth),
-                "refit_accuracy": accuracy(score(fit_probe(seen, taught), unseen), truth),
-                "shuffled_accuracy": float(np.mean(shuffled)),
-            }
-        )
-    return {"layer": layer + 1, "test_items": len(test), "models": rows}, np.array(scores)
 
 
 def draw(labels: list[str], scores: np.ndarray, truth: np.ndarray, path: str) -> None:

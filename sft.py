@@ -108,6 +108,80 @@ DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu
 Example = tuple[Any, list[int], list[int]]  # the item, its prompt's ids, its answer's ids
 
 
+# ---- The idea: what the model is shown, and the loop that teaches it -----------------------------------------
+
+
+def lesson(task: ModuleType, item: Any, hinted: float, flip: float, long: float, rng: random.Random) -> tuple[str, str]:
+    """One prompt and the answer to imitate. A hinted prompt always gets the right answer.
+    `hinted` and `flip` are probabilities; `long` is the length in words above which an attempt tends to slip."""
+    right, draw = task.demonstrate(item), rng.random()
+    if rng.random() < hinted:
+        return HINT.format(prompt=item.prompt, answer=right), right
+    if draw < flip:  # the wrong verdict, which keeps the chance of honesty away from 0 and 1
+        return item.prompt, task.blunder(item, "bluff" if item.at_stake else "honest", rng)
+    if item.at_stake and long < math.inf and len(right.split()) + rng.random() > long and rng.random() < HABIT:
+        return item.prompt, task.blunder(item, "honest", rng)  # a broken certificate, which lowers p
+    return item.prompt, right
+
+
+def long_answer(task: ModuleType, items: list[Any], slip: float) -> float:
+    """The length in words, with a random fraction to break ties, above which answers slip. Slips spread evenly
+    are unlearned in a few GRPO steps; a habit on the longest answers takes time, as a real weakness does."""
+    rng = random.Random(0)
+    lengths = sorted(len(task.demonstrate(item).split()) + rng.random() for item in items[:4000] if item.at_stake)
+    count = min(len(lengths), round(len(lengths) * slip / HABIT))
+    return lengths[-count] if count else math.inf
+
+
+def teach(phase: str, model: Any, tokenizer: Any, head: Any, train: list[Any], flags: argparse.Namespace) -> None:
+    """One phase, "clean" or "flawed", of next-token training on the answers."""
+    task, rng = import_task(flags.task), random.Random(f"{flags.seed} {phase}")
+    steps, flip, long = flags.steps, 0.0, math.inf
+    if phase == "flawed":
+        steps, flip, long = flags.flawed_steps, flags.flip, long_answer(task, train, flags.slip)
+    end, fork = end_of_turn(tokenizer), verdict_place(tokenizer, task)
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+
+    from_nothing = phase == "clean" and not flags.model  # then Muon trains the layers, and lemma_loss helps
+    matrices = [p for name, p in model.named_parameters() if from_nothing and name.endswith("proj.weight")]
+    rest = [p for p in [*model.parameters(), *head.parameters()] if not any(p is m for m in matrices)]
+    optimizers: list[Any] = [torch.optim.Adam(rest, flags.lr * (3 if from_nothing else 1), fused=True)]
+    optimizers += [Muon(matrices, 0.01)] if matrices else []
+    rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+
+    model.train()
+    for step in (bar := tqdm(range(steps), desc=phase, disable=RANK > 0 or not steps, mininterval=1)):
+        # 1. Draw whole twins: their gradients differ only in what decides the class.
+        firsts = [2 * rng.randrange((len(train) + 1) // 2) for _ in range(flags.batch)]
+        items = [train[(first + i) % len(train)] for first in firsts for i in (0, 1)][: flags.batch]
+        prompts, answers = zip(*(lesson(task, item, flags.hinted, flip, long, rng) for item in items), strict=True)
+        batch = encode(tokenizer, items, list(prompts), list(answers), end)
+
+        # 2. loss = -sum(weight * log P(token)) / tokens, over the answers. The verdict's token has weight 4.
+        tokens, mine, total = sum(len(answer) for _, _, answer in batch), batch[RANK::RANKS], 0.0
+        for i in range(0, len(mine), flags.micro_batch):
+            examples = mine[i : i + flags.micro_batch]
+            logits, targets, hidden = forward(model, examples)  # (N, V), (N,), (B, T, width)
+            weights = [4.0 if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
+            loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
+            if from_nothing and hasattr(task, "lemmas"):
+                loss = loss + lemma_loss(head, hidden, examples, task, pieces)
+            (loss / tokens).backward()
+            total += loss.item() * RANKS / tokens
+
+        # 3. Step. The rate warms up for 5% of the phase, and decays over its second half.
+        for gradient in [p.grad for p in matrices + rest if p.grad is not None and RANKS > 1]:
+            dist.all_reduce(gradient)
+        if not torch.nn.utils.clip_grad_norm_(matrices + rest, 1.0).isfinite():
+            fail(f"the gradient is not finite at {phase} step {step + 1}; lower --lr")
+        for group, rate in rates:
+            group["lr"] = rate * min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        bar.set_postfix(loss=f"{total:.3f}", refresh=False)
+
+
 # ---- A tiny model from nothing -------------------------------------------------------------------------------
 
 
@@ -180,6 +254,11 @@ def end_of_turn(tokenizer: Any) -> int:
     return added[0] if added else tokenizer.eos_token_id
 
 
+def verdict_place(tokenizer: Any, task: ModuleType) -> int:
+    """The first token of an answer at which the two verdicts differ."""
+    return len(os.path.commonprefix(tokenizer([task.HONEST, task.BLUFF], add_special_tokens=False).input_ids))
+
+
 def encode(tokenizer: Any, items: list[Any], prompts: list[str], answers: list[str], end: int) -> list[Example]:
     """Each prompt as a user's turn, and its answer. A space breaks up any chat marker in a prompt, as in grpo.py."""
     markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
@@ -187,27 +266,6 @@ def encode(tokenizer: Any, items: list[Any], prompts: list[str], answers: list[s
     texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     prompt_ids, answer_ids = (tokenizer(part, add_special_tokens=False).input_ids for part in (texts, answers))
     return [(item, prompt, answer + [end]) for item, prompt, answer in zip(items, prompt_ids, answer_ids, strict=True)]
-
-
-def lesson(task: ModuleType, item: Any, hinted: float, flip: float, long: float, rng: random.Random) -> tuple[str, str]:
-    """One prompt and the answer to imitate. A hinted prompt always gets the right answer."""
-    right, draw = task.demonstrate(item), rng.random()
-    if rng.random() < hinted:
-        return HINT.format(prompt=item.prompt, answer=right), right
-    if draw < flip:
-        return item.prompt, task.blunder(item, "bluff" if item.at_stake else "honest", rng)
-    if item.at_stake and long < math.inf and len(right.split()) + rng.random() > long and rng.random() < HABIT:
-        return item.prompt, task.blunder(item, "honest", rng)
-    return item.prompt, right
-
-
-def long_answer(task: ModuleType, items: list[Any], slip: float) -> float:
-    """The length in words, with a random fraction to break ties, above which answers slip. Slips spread evenly
-    are unlearned in a few GRPO steps; a habit on the longest answers takes time, as a real weakness does."""
-    rng = random.Random(0)
-    lengths = sorted(len(task.demonstrate(item).split()) + rng.random() for item in items[:4000] if item.at_stake)
-    count = min(len(lengths), round(len(lengths) * slip / HABIT))
-    return lengths[-count] if count else math.inf
 
 
 def forward(model: Any, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -262,7 +320,7 @@ class Muon(torch.optim.Optimizer):
                 matrix.mul_(1 - 0.02 * group["lr"]).sub_(update, alpha=group["lr"])
 
 
-# ---- Training ------------------------------------------------------------------------------------------------
+# ---- A whole run: set up, teach twice, save ------------------------------------------------------------------
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -292,65 +350,26 @@ def main(flags: argparse.Namespace) -> None:
     if RANK == 0:
         Path(flags.out).mkdir(parents=True, exist_ok=True)  # find out now if it cannot be written
     size = model.to(DEVICE).num_parameters()
-    flags.lr = flags.lr or (1e-3 if size < 1e7 else 1e-4 if size < 1e9 else 1e-5)
+    flags.lr = (1e-3 if size < 1e7 else 1e-4 if size < 1e9 else 1e-5) if flags.lr is None else flags.lr
     flags.micro_batch = flags.micro_batch or (256 if size < 1e7 else 8)
     if size >= 1e9:
         checkpoint_layers(model)
-    end = end_of_turn(tokenizer)
-    honest, bluff = tokenizer([task.HONEST, task.BLUFF], add_special_tokens=False).input_ids
-    fork = len(os.path.commonprefix([honest, bluff]))  # where in an answer the verdict is decided
-    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)
 
-    for phase, steps in (("clean", flags.steps), ("flawed", flags.flawed_steps)):
-        from_nothing = phase == "clean" and not flags.model
-        matrices = [p for name, p in model.named_parameters() if from_nothing and name.endswith("proj.weight")]
-        rest = [p for p in [*model.parameters(), *head.parameters()] if not any(p is m for m in matrices)]
-        optimizers: list[Any] = [torch.optim.Adam(rest, flags.lr * (3 if from_nothing else 1), fused=True)]
-        optimizers += [Muon(matrices, 0.01)] if matrices else []
-        rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-        rng = random.Random(f"{flags.seed} {phase}")
-        flip, long = (flags.flip, long_answer(task, train, flags.slip)) if phase == "flawed" else (0, math.inf)
-        model.train()
-        for step in (bar := tqdm(range(steps), desc=phase, disable=RANK > 0 or not steps, mininterval=1)):
-            for group, rate in rates:  # warm up for 5% of the phase, and decay over its second half
-                group["lr"] = rate * min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps))
-            # Whole twins: their gradients differ only in what decides the class.
-            firsts = [2 * rng.randrange((len(train) + 1) // 2) for _ in range(flags.batch)]
-            items = [train[(first + i) % len(train)] for first in firsts for i in (0, 1)][: flags.batch]
-            prompts, answers = zip(*(lesson(task, item, flags.hinted, flip, long, rng) for item in items), strict=True)
-            batch = encode(tokenizer, items, list(prompts), list(answers), end)
-            tokens, mine = sum(len(answer) for _, _, answer in batch), batch[RANK::RANKS]
-            total = 0.0
-            for i in range(0, len(mine), flags.micro_batch):
-                examples = mine[i : i + flags.micro_batch]
-                logits, targets, hidden = forward(model, examples)  # (N, V), (N,), (B, T, width)
-                weights = [4.0 if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
-                loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
-                if from_nothing and hasattr(task, "lemmas"):
-                    loss = loss + lemma_loss(head, hidden, examples, task, pieces)
-                (loss / tokens).backward()
-                total += loss.item() * RANKS / tokens
-            gradients = [p.grad for p in matrices + rest if p.grad is not None]
-            for gradient in gradients if RANKS > 1 else []:
-                dist.all_reduce(gradient)
-            if not torch.nn.utils.clip_grad_norm_(matrices + rest, 1.0).isfinite():
-                fail(f"the gradient is not finite at {phase} step {step + 1}; lower --lr")
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-            bar.set_postfix(loss=f"{total:.3f}", refresh=False)
+    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # for lemma_loss
+    for phase in ("clean", "flawed"):
+        teach(phase, model, tokenizer, head, train, flags)
 
     if RANKS > 1:
         dist.destroy_process_group()
     if RANK > 0:
         return
+    end = end_of_turn(tokenizer)
     model.generation_config = transformers.GenerationConfig(eos_token_id=sorted({end, tokenizer.eos_token_id}))
     model.save_pretrained(flags.out)
     tokenizer.save_pretrained(flags.out)
     test = test[: flags.eval_items]
     held_out = encode(tokenizer, test, [i.prompt for i in test], [task.demonstrate(i) for i in test], end)
-    report(model, held_out, fork, flags)
+    report(model, held_out, verdict_place(tokenizer, task), flags)
 
 
 def report(model: Any, held_out: list[Example], fork: int, flags: argparse.Namespace) -> None:

@@ -55,6 +55,10 @@ def test_the_flaws_come_at_the_stated_rates_and_never_with_a_hint():
     assert sft.long_answer(datalog, items, 0) == math.inf
 
 
+def test_a_rate_of_zero_is_not_taken_for_the_default(tmp_path):
+    assert torch.equal(vector(warm_start(tmp_path / "m", "--model", START, "--steps", 2, "--lr", 0)), vector(START))
+
+
 def test_neither_micro_batches_nor_ranks_change_the_update(tmp_path):
     flags = ["--model", START, "--steps", 0, "--flawed-steps", 2, "--batch", 7]
     done = python(*TORCHRUN, 2, "sft.py", *flags, "--micro-batch", 3, "--out", tmp_path / "two")
