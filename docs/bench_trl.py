@@ -42,7 +42,7 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
         groups.clear()
         for i, (ids, item) in enumerate(zip(completion_ids, (train[j] for j in index), strict=True)):
             if i % flags.group == 0:
-                groups.append(grpo.Group(item, grpo.encode(tokenizer, [item.prompt])[0], []))
+                groups.append(grpo.Group(item, (), []))
             cut = ids[-1] not in stops
             grade = datalog.grade_one(item, tokenizer.decode(ids if cut else ids[:-1]))
             groups[-1].answers.append(grpo.Answer(tuple(ids), "", grade.verdict, grade.valid and not cut, "", cut))
@@ -61,6 +61,8 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
             if flags.compare_gradient:
                 theirs = take_gradient() * flags.max_new_tokens  # dr_grpo divides by this constant; Adam ignores it
+                for group in groups:  # here, so that TRL's timed steps do not pay for it
+                    [group.prompt] = grpo.encode(tokenizer, [group.item.prompt])
                 grpo.policy_gradient(model, groups, 32)
                 found["gradient_gap"] = float((take_gradient() - theirs).norm() / theirs.norm())
 

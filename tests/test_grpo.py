@@ -143,14 +143,16 @@ def test_the_shipped_start_takes_the_written_out_step(policy):
     assert policy.sampler.tiny and grpo.is_plain_llama(policy.model)
 
 
-@pytest.mark.parametrize("settings", [{"attention_bias": True}, {"mlp_bias": True}, {"hidden_act": "gelu"}])
+@pytest.mark.parametrize(
+    "settings", [{"attention_bias": True}, {"mlp_bias": True}, {"hidden_act": "gelu"}, {"sliding_window": 8}]
+)
 def test_another_kind_of_llama_is_sampled_through_transformers(tmp_path, settings):
     model, _ = grpo.load_model(random_model(tmp_path, "llama", **settings))
     assert decoded(model, True)[2] == 0
 
 
-@pytest.mark.parametrize("change", ["hook", "pre-hook", "adapter", "activation", "forward"])
-def test_a_forks_change_to_the_model_reaches_its_samples(policy, change):
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "adapter", "activation", "class", "forward"])
+def test_a_forks_change_to_the_model_reaches_its_samples(policy, monkeypatch, change):
     [prompt], layer = grpo.encode(policy.tokenizer, [datalog.load("test")[0].prompt]), policy.model.model.layers[1]
     [before] = policy.sampler([prompt], 1, None, 12)
     torch.manual_seed(0)
@@ -162,6 +164,8 @@ def test_a_forks_change_to_the_model_reaches_its_samples(policy, change):
         layer.self_attn.o_proj = torch.nn.Sequential(layer.self_attn.o_proj, torch.nn.Linear(96, 96))
     elif change == "activation":
         layer.mlp.act_fn = torch.nn.Threshold(1e9, 5.0)
+    elif change == "class":
+        monkeypatch.setattr(type(layer.mlp), "forward", lambda _, x: 9 * x)
     else:
         layer.mlp.forward = lambda x: 9 * x
     [after] = policy.sampler([prompt], 1, None, 12)
