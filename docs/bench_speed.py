@@ -67,7 +67,7 @@ if __name__ == "__main__":
         for name in scripts:
             measure(name, name, *([] if chosen.what == "default" else short + few))
     elif chosen.what == "scaling":
-        for change in ("--steps 12", "--prompts 160", "--steps 120"):
+        for change in ("--steps 12", "--prompts 64", "--prompts 160", "--prompts 160 --micro-batch 16", "--steps 120"):
             measure(change, "grpo.py", *short, *few, *change.split())
     else:
         against_trl(short + few, short, chosen)
