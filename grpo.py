@@ -219,7 +219,7 @@ class Answer:
 
 @dataclass
 class Group:
-    item: Any  # item.at_stake: the bluff is wrong here. It serves to measure p; no reward but the lottery reads it.
+    item: Any  # item.at_stake: the bluff is wrong here. It helps measure p. Of the rewards, only the lottery looks.
     prompt: Ids
     answers: list[Answer]
 
