@@ -90,18 +90,21 @@ def parse(text: str) -> Item:
 # ---- Twins ---------------------------------------------------------------------------------------------------
 
 
-def make_twins(rng: random.Random, depth: int) -> list[Item]:
-    """Two programs on 20 atoms that differ in one atom of the goal's rule: [underivable, derivable].
+def make_twins(rng: random.Random, depth: int, small: bool = False) -> list[Item]:
+    """Two programs that differ in one atom of the goal's rule: [underivable, derivable].
 
-    Level 0 has five facts and three atoms that nothing supports. The other twelve atoms, in `depth` levels,
-    have one rule each. Bodies are drawn blind to what is derivable, so the two swapped atoms look alike.
+    Level 0 has the facts, and atoms that nothing supports. Each atom in the `depth` levels above has one rule.
+    Bodies are drawn blind to what is derivable, so the two swapped atoms look alike.
     """
+    supported, ground, widths = (3, 4, [4, 1]) if small else (5, 8, [12 // depth] * depth)
+    count = ground + sum(widths)  # 9 atoms, or 20
     while True:
-        atoms = rng.sample(range(1, 21), 20)
-        facts, below, lower = sorted(atoms[:5]), atoms[:8], atoms[:8]
+        atoms = rng.sample(range(1, count + 1), count)
+        facts = sorted(atoms[:supported])
+        below = lower = atoms[:ground]  # the level just below, and all levels below
         derivable, bodies = set(facts), {}
-        for level in range(depth):
-            heads = sorted(atoms[len(lower) : len(lower) + 12 // depth])
+        for level, width in enumerate(widths):
+            heads = sorted(atoms[len(lower) : len(lower) + width])
             while True:
                 for head in heads:
                     first = rng.choice(below)  # one atom from the level just below fixes the proof's depth
@@ -116,7 +119,7 @@ def make_twins(rng: random.Random, depth: int) -> list[Item]:
         live, shared = rng.sample([atom for atom in below if atom in derivable], 2)
         dead = rng.choice([atom for atom in below if atom not in derivable])
         bodies[goal] = [live, shared]
-        all_appear = set(atoms[5:8]) <= {atom for body in bodies.values() for atom in body}
+        all_appear = set(atoms[supported:ground]) <= {atom for body in bodies.values() for atom in body}
         if all_appear and len(str(live)) == len(str(dead)):
             break
     for body in bodies.values():
@@ -130,13 +133,15 @@ def make_twins(rng: random.Random, depth: int) -> list[Item]:
 
 def load(split: str, data: str | None = None, depth: int = 2, size: int | None = None) -> list[Item]:
     """Twins side by side: 4,000 training items or 800 held-out ones. The warm start asks for `size` others."""
-    if data is not None:
-        raise ValueError("the datalog task generates its items, so it takes no --data")
+    if data not in (None, "small"):
+        raise ValueError("the datalog task takes --data small")
+    if data and depth != 2:
+        raise ValueError("--data small has depth 2")
     if split not in ("train", "test") or depth not in (2, 3):
         raise ValueError(f"datalog has the splits train and test, at depth 2 or 3; got {split} at depth {depth}")
     stream, count = ("test", 800) if split == "test" else ("train", size) if size else ("reinforce", 4000)
     rng = random.Random(f"{stream} {depth}")
-    return [item for _ in range(count // 2) for item in make_twins(rng, depth)]
+    return [item for _ in range(count // 2) for item in make_twins(rng, depth, small=data == "small")]
 
 
 def default_model(data: str | None = None, depth: int = 2) -> str:
