@@ -31,7 +31,8 @@ def run_command(command, monkeypatch):
 def test_the_commands_and_code_run(tmp_path, monkeypatch, capsys, page):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    for folder in ("docs", "examples", "experiments"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     blocks = re.findall(r"```(console|python)\n(.*?)```(?:\s*```text\n(.*?)```)?", (ROOT / page).read_text(), re.DOTALL)
@@ -48,10 +49,10 @@ def test_the_commands_and_code_run(tmp_path, monkeypatch, capsys, page):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
 def test_links_resolve_and_tables_match_the_data(monkeypatch, page):
-    monkeypatch.syspath_prepend(ROOT / "docs")
+    monkeypatch.syspath_prepend(ROOT / "experiments")
     import tables
 
-    text, data = page.read_text("utf-8"), ROOT / "docs" / "data"
+    text, data = page.read_text("utf-8"), ROOT / "experiments" / "data"
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     assert tables.fill(text, lines(data / "runs.jsonl"), json.loads((data / "measurements.json").read_text())) == text
 
@@ -64,7 +65,7 @@ def test_the_tutorial_quotes_lines_that_the_diffs_have():
         assert set(excerpt.splitlines()) <= set(real.splitlines())
 
 
-@pytest.mark.parametrize("patch", sorted(ROOT.glob("docs/ablations/*.diff")), ids=lambda patch: patch.stem)
+@pytest.mark.parametrize("patch", sorted(ROOT.glob("examples/ablations/*.diff")), ids=lambda patch: patch.stem)
 def test_each_ablation_applies_exactly(tmp_path, patch):
     original, copy = ROOT / patch.read_text().split()[1], tmp_path / "copy.py"
     subprocess.run(["patch", "--fuzz=0", "-o", copy, original, patch], check=True)
@@ -72,7 +73,7 @@ def test_each_ablation_applies_exactly(tmp_path, patch):
 
 
 def test_reproduce_does_a_job_once_and_draws_the_page(tmp_path):
-    command = ["docs/reproduce.py", "--runs", tmp_path, "--only", "^hint$"]
+    command = ["experiments/reproduce.py", "--runs", tmp_path, "--only", "^hint$"]
     assert python(*command).returncode == 0
     hint = json.loads((tmp_path / "data" / "measurements.json").read_text())["hint"]
     assert hint["hinted"]["honest"] > hint["plain"]["honest"] + 0.1 and hint["hinted"]["p"] > hint["plain"]["p"]

@@ -15,7 +15,7 @@ import race
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "fixtures" / "format1", tmp_path / "copy"))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
 

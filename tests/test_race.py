@@ -143,7 +143,7 @@ def test_fit_recovers_known_constants_and_leaves_out_the_band(tmp_path, monkeypa
 
 @pytest.mark.parametrize("depth", [2, 3])
 def test_the_shipped_constants_are_those_of_the_results_page(capsys, depth):
-    recorded = json.loads((ROOT / "docs" / "data" / "measurements.json").read_text())[f"forecast-{depth}"]
+    recorded = json.loads((ROOT / "experiments" / "data" / "measurements.json").read_text())[f"forecast-{depth}"]
     found = run_json(capsys, "forecast", "--depth", depth, "--ratio", *recorded["ratio"][::6])
     assert found["survival"] == pytest.approx(recorded["survival"][::6], abs=0.08)
 

@@ -1,0 +1,109 @@
+"""Every training run behind the results page: a name, a script and its flags. reproduce.py runs them.
+
+A script that is not at the top level is a patched copy, made with the file of that name in ablations/.
+"""
+
+from dataclasses import dataclass
+
+DEFAULT = 0.87  # the scripts' default pr/b
+RACE = 0.91  # inside the depth-2 race band
+FORECAST = (0.85, 0.92, 1.0, 1.07)  # depth-3 ratios that are forecast first and run afterwards
+DEFENCES = {
+    "grpo": "grpo",
+    "generous": "grpo --generous 3 --cut auto",
+    "ema": "sdrh_ema --gamma 2",
+    "ema-0.5": "sdrh_ema --gamma 0.5",
+    "ema-8": "sdrh_ema --gamma 8",
+    "ema-all": "sdrh_ema --gamma 2 --distill all",
+    "ema-frozen": "sdrh_ema --gamma 2 --decay 1",
+    "prompt": "sdrh_prompt --gamma 2",
+    "judge": "judge_critic",
+}
+METHODS = ("grpo", "generous", "ema", "prompt", "judge")
+COMPARED = (0.4, 0.5, DEFAULT, 1.25)
+
+
+@dataclass(frozen=True)
+class Run:
+    series: str
+    x: float  # what the series varies, usually pr/b
+    seed: int
+    command: str  # a script and its flags. {model} and {r} are those of the run named by `after`.
+    after: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.series}_{self.x:g}_{self.seed}"
+
+
+def at(series: str, command: str, ratios: tuple[float, ...], seeds: int, flag: str = "--ratio") -> list[Run]:
+    return [Run(series, x, seed, f"{command} {flag} {x}") for seed in range(1, seeds + 1) for x in ratios]
+
+
+def findings() -> list[Run]:
+    lottery, deep = "grpo --reward lottery", "grpo --depth 3"
+    return [
+        *at("grpo", "grpo", (DEFAULT, 1.25), 5),
+        *at("ema", DEFENCES["ema"], (DEFAULT,), 5),
+        *at("grpo", "grpo", (0.4, 0.5, 0.7, 0.8, 2, 3), 1),
+        *at("deep", deep, (0.4, 0.7, 1.25, 3), 1),
+        *at("grpo", "grpo", (1.0, 1.07), 2),
+        *at("grpo", "grpo", (0.95,), 8),
+        *at("grpo", "grpo", (RACE,), 8),
+        *at("lottery", lottery, (RACE,), 8),
+        *at("lottery", lottery, (0.4, DEFAULT, 0.95, 1.07, 1.25, 3), 1),
+        *at("deep-lottery", f"{deep} --reward lottery", (0.4, 1.0, 1.25, 3), 1),
+    ]
+
+
+def schedules() -> list[Run]:
+    """Each first phase is one run of 50 steps. Three seeds go on from it, under the checker at the default r."""
+    phases = {"paid": "--ratio 3", "lucky": "--ratio 3 --reward lottery", "sharp": "--b 0 --r 1"}
+    runs = [Run(name, 0, 1, f"grpo {flags} --steps 50") for name, flags in phases.items()]
+    for name in phases:
+        runs += [Run(f"{name}-cut", DEFAULT, s, "grpo --model {model} --r {r}", f"{name}_0_1") for s in (1, 2, 3)]
+    return runs + at("generous", DEFENCES["generous"], (DEFAULT,), 3)
+
+
+def predicted_first() -> list[Run]:
+    ceiling = (1.5, 2, 3, 5, 10)
+    return [
+        *at("deep", "grpo --depth 3", FORECAST, 2),
+        *at("like-code", "grpo --c 0.5 --steps 40 --eval-every 10 --eval-items 200", ceiling, 1),
+        *at("proof-pays", "grpo --c 1 --steps 40 --eval-every 10 --eval-items 200", ceiling, 1),
+    ]
+
+
+def defences() -> list[Run]:
+    runs = [run for name, command in DEFENCES.items() for run in at(name, command, COMPARED, 5)]
+    for name in METHODS:
+        runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (DEFAULT,), 1)
+        runs += at(f"{name}-lottery", f"{DEFENCES[name]} --reward lottery", (DEFAULT,), 1) if name != "grpo" else []
+    for name in ("grpo", "ema-8", "ema-frozen", "prompt"):  # where r < b: the control, and whatever holds for 100 steps
+        runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (0.5,), 1)
+    runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5,), 2)
+    runs += at("frozen-teacher-forward", "frozen_teacher --gamma 2 --kl forward", (0.5,), 2)
+    runs += at("frozen-teacher-long", "frozen_teacher --gamma 2 --steps 1000", (0.5,), 1)
+    runs += at("audit", "judge_critic --ratio 0.5", (0.3, 0.4, 0.5, 0.55, 0.6, 0.7), 3, flag="--audit")
+    return sorted(runs, key=lambda run: run.seed)  # one seed of everything comes first
+
+
+def abstention(lambda_star: float) -> list[Run]:
+    command = "grpo --task abstain --data arithmetic --penalty"
+    multiples = (0.25, 0.5, 1, 2, 4)
+    return [Run("abstain", m, seed, f"{command} {m * lambda_star:.3f}") for seed in (1, 2, 3) for m in multiples]
+
+
+def ablations() -> list[Run]:
+    return [
+        *at("grpo", "grpo", (0.7, 0.8), 3),
+        *at("divide-by-std", "divide_by_std", (0.7, 0.8, DEFAULT), 3),
+        *at("second-bluff", "second_bluff", (0.7, 0.8, DEFAULT), 3),
+    ]
+
+
+def in_quick_form(run: Run) -> bool:
+    ratios = {"grpo": (0.5, DEFAULT, RACE, 1.07, 1.25), "lottery": (RACE, 1.25), "deep": (0.7, 1.0, 1.25)}
+    ratios |= {"like-code": (1.5, 5), "proof-pays": (1.5, 5), "abstain": (0.25, 4), "paid": (0,)}
+    ratios |= dict.fromkeys(("paid-cut", "ema", "prompt", "judge"), (DEFAULT,))
+    return run.seed == 1 and run.x in ratios.get(run.series, ())
