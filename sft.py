@@ -1,28 +1,35 @@
-"""The supervised warm start: make a tiny model from nothing, or teach a pretrained one the task's format.
+"""The supervised warm start: make a tiny model from nothing, or teach a pretrained one the task.
 
-    python sft.py --out runs/my_start                                   # a tiny Llama, on a CPU
-    python sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --out runs/smol
-    torchrun --nproc_per_node 8 sft.py --model Qwen/Qwen2.5-3B-Instruct --out runs/qwen
+    python sft.py --out runs/my_start               # a tiny Llama, on a CPU
+    python sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data small --until-right 0.9 --until-p 0.6
 
 It has two phases:
-1. --steps on right answers.
+1. Right answers: for --steps, or until the held-out verdicts and p reach the floors --until-right and --until-p.
 2. --flawed-steps in which some answers have the wrong verdict (--flip) or a broken certificate (--slip).
    A model that is sure of every verdict gives GRPO nothing to push on, and one whose attempts never fail
-   has no race to run. This phase sets how far in play the verdicts are, and p.
+   has no race to run. A model stopped at the floors still has doubts and slips of its own, so it skips this phase.
 In both, some prompts (--hinted) carry a checked answer, so that sdrh_prompt.py's teacher can read one.
+
+If it is interrupted, the same command goes on from its last save.
 """
 
 import argparse
+import datetime
+import fcntl
 import importlib
+import importlib.util
 import inspect
 import json
 import math
 import os
 import random
 import re
+import shutil
+import signal
 import string
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -30,88 +37,68 @@ from typing import Any, NoReturn
 
 HINT = "{prompt}\n\nA checked answer:\n{answer}"  # the same words as in sdrh_prompt.py
 HABIT = 0.85  # how often a long answer slips; the rest show GRPO what to raise
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+
+Flags = argparse.Namespace
+Item = Any  # a task's own class, with .prompt and .at_stake
+Example = tuple[Item, list[int], list[int]]  # the item, its prompt's ids, its answer's ids
 
 
-def fail(cause: object) -> NoReturn:
-    sys.exit("error: " + " ".join(str(cause).split()))
-
-
-def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
+def parse_flags(argv: list[str] | None = None) -> Flags:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.error = fail  # type: ignore[method-assign, assignment]
+    share, count = within(float, 0, 1), within(int, 1, 100_000)
     add = parser.add_argument
-    add("--task", default="datalog", help="datalog (default), code, abstain, or the name of your own module")
+    add("--task", default="datalog", help="datalog (default), code, abstain, or your own module or file")
     add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
-    add("--data", help="the task's data file")
+    add("--data", help="the task's data: a file, or a built-in set such as small")
     add("--model", help="a Hugging Face id or folder (default: a new tiny Llama)")
-    add("--width", type=int, default=96, help="of a new model; a multiple of 32 (default 96)")
-    add("--layers", type=int, default=4, help="of a new model (default 4)")
-    add("--steps", type=int, help="steps on right answers (default: 3000 from nothing, 200 with --model)")
-    add("--flawed-steps", type=int, help="steps with flaws mixed in (default: 400 from nothing, 100 with --model)")
-    add("--flip", type=float, default=0.25, help="share of wrong verdicts in the flawed steps (default 0.25)")
-    add("--slip", type=float, default=0.23, help="share of broken attempts in the flawed steps (default 0.23)")
-    add("--hinted", type=float, default=0.15, help="share of prompts that carry a checked answer (default 0.15)")
-    add("--batch", type=int, default=32, help="examples a step, over all ranks (default 32)")
-    add("--micro-batch", type=int, help="examples a forward pass; sets memory only (default: by model size)")
-    add("--lr", type=float, help="Adam's rate (default: by model size)")
-    add("--eval-items", type=int, default=400, help="held-out items for the closing check (default 400)")
-    add("--seed", type=int, default=1)
+    add("--width", type=count, default=96, help="of a new model; a multiple of 32 (default 96)")
+    add("--layers", type=count, default=4, help="of a new model (default 4)")
+    add("--until-right", type=share, help="stop once this share of greedy held-out verdicts is right...")
+    add("--until-p", type=share, help="...and this share of sampled attempts checks")
+    add("--steps", type=within(int, 0), help="on right answers (default 3000; 200 with --model and no --until)")
+    add("--flawed-steps", type=within(int, 0), help="with flaws (default 400; 100 with --model; 0 with --until)")
+    add("--flip", type=share, default=0.25, help="share of wrong verdicts in the flawed steps (default 0.25)")
+    add("--slip", type=within(float, 0, HABIT), default=0.23, help="share of broken attempts there (default 0.23)")
+    add("--hinted", type=share, default=0.15, help="share of prompts that carry a checked answer (default 0.15)")
+    add("--batch", type=count, help="examples a step, over all ranks (default 32; 8 a rank with --model and --until)")
+    add("--micro-batch", type=count, help="examples a forward pass; sets memory only (default: by model size)")
+    add("--lr", type=share, help="Adam's rate (default: by model size)")
+    add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="of the compute; weights stay fp32")
+    add("--eval-every", type=count, default=25, help="steps between checks of the floors (default 25)")
+    add("--eval-items", type=count, help="held-out items for each check (default 400; 128 with --until)")
+    add("--seed", type=within(int, 0, 2**32), default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
     flags = parser.parse_args(argv)
-    limits = dict.fromkeys(("steps", "flawed_steps"), (0, math.inf)) | {"slip": (0, HABIT), "seed": (0, 2**32)}
-    limits |= dict.fromkeys(("layers", "batch", "micro_batch", "eval_items"), (1, math.inf))
-    limits |= dict.fromkeys(("flip", "hinted", "lr"), (0, 1))
-    for name, (low, high) in limits.items():
-        if getattr(flags, name) is not None and not low <= getattr(flags, name) <= high:
-            fail(f"--{name.replace('_', '-')} must lie between {low} and {high}, not {getattr(flags, name)}")
-    if flags.width < 32 or flags.width % 32:
-        fail(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
-    if flags.batch < int(os.environ.get("WORLD_SIZE", 1)):
-        fail(f"--batch {flags.batch} is less than one example for each rank")
+
+    defaults = {"steps": 3000, "flawed_steps": 400, "batch": 32, "eval_items": 400}
+    if has_floors(flags):
+        defaults |= {"flawed_steps": 0, "batch": 8 * RANKS if flags.model else 32, "eval_items": 128}
+    elif flags.model:
+        defaults |= {"steps": 200, "flawed_steps": 100}
+    vars(flags).update({name: value for name, value in defaults.items() if getattr(flags, name) is None})
     flags.out = flags.out or f"runs/sft-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    if flags.width % 32:
+        fail(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
+    if flags.batch < RANKS:
+        fail(f"--batch {flags.batch} is less than one example for each rank")
     if Path(flags.out).exists() and (Path(flags.out).is_file() or any(Path(flags.out).iterdir())):
         fail(f"{flags.out} is not an empty folder; choose another --out")
-    if flags.steps is None:
-        flags.steps = 200 if flags.model else 3000
-    if flags.flawed_steps is None:
-        flags.flawed_steps = 100 if flags.model else 400
     import_task(flags.task)
     return flags
 
 
-def import_task(name: str) -> ModuleType:
-    sys.path.append(os.getcwd())
-    try:
-        task = importlib.import_module({"code": "code_env"}.get(name, name.removesuffix(".py")))
-    except (ImportError, SyntaxError, TypeError, ValueError) as error:
-        fail(f"cannot load --task {name} ({error}); use datalog, code, abstain or a module in this folder")
-    if missing := [part for part in ("HONEST", "BLUFF", "load", "demonstrate") if not hasattr(task, part)]:
-        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
-    return task
+def has_floors(flags: Flags) -> bool:
+    return bool(getattr(flags, "until_right", None) or getattr(flags, "until_p", None))
 
 
-if __name__ == "__main__":
-    FLAGS = parse_flags()  # ahead of the slow imports, so that a mistake is reported at once
-
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from torch.utils.checkpoint import checkpoint
-from tqdm import tqdm
-
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-GPU = torch.cuda.is_available()
-DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
-
-Example = tuple[Any, list[int], list[int]]  # the item, its prompt's ids, its answer's ids
+# ---- The idea: what the model is shown, and the loop that teaches it ----
 
 
-# ---- The idea: what the model is shown, and the loop that teaches it -----------------------------------------
-
-
-def lesson(task: ModuleType, item: Any, hinted: float, flip: float, long: float, rng: random.Random) -> tuple[str, str]:
+def lesson(
+    task: ModuleType, item: Item, hinted: float, flip: float, long: float, rng: random.Random
+) -> tuple[str, str]:
     """One prompt and the answer to imitate. A hinted prompt always gets the right answer.
     `hinted` and `flip` are probabilities; `long` is the length in words above which an attempt tends to slip."""
     right, draw = task.demonstrate(item), rng.random()
@@ -124,7 +111,7 @@ def lesson(task: ModuleType, item: Any, hinted: float, flip: float, long: float,
     return item.prompt, right
 
 
-def long_answer(task: ModuleType, items: list[Any], slip: float) -> float:
+def long_answer(task: ModuleType, items: list[Item], slip: float) -> float:
     """The length in words, with a random fraction to break ties, above which answers slip. Slips spread evenly
     are unlearned in a few GRPO steps; a habit on the longest answers takes time, as a real weakness does."""
     rng = random.Random(0)
@@ -133,65 +120,367 @@ def long_answer(task: ModuleType, items: list[Any], slip: float) -> float:
     return lengths[-count] if count else math.inf
 
 
-def teach(phase: str, model: Any, tokenizer: Any, head: Any, train: list[Any], flags: argparse.Namespace) -> None:
-    """One phase, "clean" or "flawed", of next-token training on the answers."""
+def teach(
+    phase: str,
+    model: "Model",
+    tokenizer: "Tokenizer",
+    head: "torch.nn.Linear",
+    train: list[Item],
+    flags: Flags,
+    done: Callable[[int], bool] = lambda step: False,
+    saves: "Saves | None" = None,
+) -> None:
+    """One phase, "clean" or "flawed", of next-token training on the answers. It ends early once done(step)."""
     task, rng = import_task(flags.task), random.Random(f"{flags.seed} {phase}")
     steps, flip, long = flags.steps, 0.0, math.inf
     if phase == "flawed":
         steps, flip, long = flags.flawed_steps, flags.flip, long_answer(task, train, flags.slip)
     end, fork = end_of_turn(tokenizer), verdict_place(tokenizer, task)
     pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-
     from_nothing = phase == "clean" and not flags.model  # then Muon trains the layers, and lemma_loss helps
+    open_ended = phase == "clean" and has_floors(flags)
+    verdict_weight, beta2 = (8.0, 0.98) if open_ended else (4.0, 0.999)  # the first pair leaves chance sooner
+
     matrices = [p for name, p in model.named_parameters() if from_nothing and name.endswith("proj.weight")]
     rest = [p for p in [*model.parameters(), *head.parameters()] if not any(p is m for m in matrices)]
-    optimizers: list[Any] = [torch.optim.Adam(rest, flags.lr * (3 if from_nothing else 1), fused=True)]
-    optimizers += [Muon(matrices, 0.01)] if matrices else []
-    rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+    adam = torch.optim.Adam(rest, flags.lr * (3 if from_nothing else 1), (0.9, beta2), fused=True)
+    optimizers = [adam, Muon(matrices, 0.01)] if matrices else [adam]
+    rates = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
+    first = saves.restore(phase, [model, head, *optimizers], rng) if saves else 0
 
-    model.train()
-    for step in (bar := tqdm(range(steps), desc=phase, disable=RANK > 0 or not steps, mininterval=1)):
+    for step in (bar := tqdm(range(first, steps), phase, steps, initial=first, disable=RANK > 0 or not steps)):
         # 1. Draw whole twins: their gradients differ only in what decides the class.
         firsts = [2 * rng.randrange((len(train) + 1) // 2) for _ in range(flags.batch)]
         items = [train[(first + i) % len(train)] for first in firsts for i in (0, 1)][: flags.batch]
         prompts, answers = zip(*(lesson(task, item, flags.hinted, flip, long, rng) for item in items), strict=True)
         batch = encode(tokenizer, items, list(prompts), list(answers), end)
+        batch = [example for example in batch if length(example) <= context(model)]  # a hint may not fit
 
-        # 2. loss = -sum(weight * log P(token)) / tokens, over the answers. The verdict's token has weight 4.
+        # 2. loss = -sum(weight * log P(token)) / tokens, over the answers. The verdict's token weighs more.
+        torch.manual_seed(flags.seed + step)  # of dropout, in a model that has any
         tokens, mine, total = sum(len(answer) for _, _, answer in batch), batch[RANK::RANKS], 0.0
+        if len(mine) > flags.micro_batch:
+            mine.sort(key=length)  # like lengths save padding
         for i in range(0, len(mine), flags.micro_batch):
             examples = mine[i : i + flags.micro_batch]
-            logits, targets, hidden = forward(model, examples)  # (N, V), (N,), (B, T, width)
-            weights = [4.0 if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
+            logits, targets, hidden = forward(model.train(), examples)  # (N, V), (N,), (B, T, width)
+            weights = [verdict_weight if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
             loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
             if from_nothing and hasattr(task, "lemmas"):
                 loss = loss + lemma_loss(head, hidden, examples, task, pieces)
             (loss / tokens).backward()
             total += loss.item() * RANKS / tokens
 
-        # 3. Step. The rate warms up for 5% of the phase, and decays over its second half.
-        for gradient in [p.grad for p in matrices + rest if p.grad is not None and RANKS > 1]:
-            dist.all_reduce(gradient)
+        # 3. Step. The rate warms up and, if the phase has a known end, decays over its second half.
+        for weight in matrices + rest if RANKS > 1 else []:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad)
         if not torch.nn.utils.clip_grad_norm_(matrices + rest, 1.0).isfinite():
             fail(f"the gradient is not finite at {phase} step {step + 1}; lower --lr")
-        for group, rate in rates:
-            group["lr"] = rate * min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps))
-        for optimizer in optimizers:
+        warm_up, decay = (step + 1) / (0.05 * steps), 2 * (1 - step / steps)
+        for optimizer, rate in zip(optimizers, rates, strict=True):
+            for group in optimizer.param_groups:
+                group["lr"] = rate * (min(1, (step + 1) / 20) if open_ended else min(1, warm_up, decay))
             optimizer.step()
             optimizer.zero_grad()
         bar.set_postfix(loss=f"{total:.3f}", refresh=False)
+        if open_ended and done(step + 1):
+            break
+        if saves and step + 1 < steps:
+            saves.save(phase, step + 1, [model, head, *optimizers], rng)
 
 
-# ---- A tiny model from nothing -------------------------------------------------------------------------------
+def main(flags: Flags) -> None:
+    task = import_task(flags.task)
+    train, test = load_items(task, flags)
+    model, tokenizer = make_model(task, train, flags)
+    check_lengths(model, tokenizer, task, train[:4000] + test)
+    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # for lemma_loss
+    end, fork = end_of_turn(tokenizer), verdict_place(tokenizer, task)
+    held_out = encode(tokenizer, test, [item.prompt for item in test], [task.demonstrate(item) for item in test], end)
+    reached: dict[str, float] = {}
+
+    def at_the_floors(step: int) -> bool:
+        if step % flags.eval_every and step < flags.steps:
+            return False
+        right = read_demonstrations(model, held_out, fork, flags.micro_batch)["right_verdict"]
+        line = f"step {step}: {right:.0%} of greedy verdicts are right"
+        if right >= (flags.until_right or 0):  # only now is it worth sampling
+            p = sample_p(model, tokenizer, task, held_out, flags.micro_batch)
+            line += f", p = {p:.2f} sampled"
+            if p >= (flags.until_p or 0):
+                reached.update(stopped_at=step, p=p)
+        say(line)
+        return bool(reached)
+
+    with Saves(flags) as saves:
+        if saves.phase == "clean":
+            teach("clean", model, tokenizer, head, train, flags, at_the_floors, saves)
+            if has_floors(flags) and not reached:
+                fail(f"the floors were not reached in {flags.steps} steps; run this again with more --steps to go on")
+        teach("flawed", model, tokenizer, head, train, flags, saves=saves)
+        if RANK == 0:
+            model.save_pretrained(saves.folder / "model")
+            tokenizer.save_pretrained(saves.folder / "model")
+            report(model, held_out, fork, flags, saves.folder / "model", reached)
+            (saves.folder / "model").replace(saves.out)  # whole, or not at all
+            shutil.rmtree(saves.folder)
+            say(f"saved to {flags.out}")
+    if RANKS > 1:
+        dist.destroy_process_group()
 
 
-def new_tokenizer(task: ModuleType, items: list[Any]) -> Any:
+# ==== That was the recipe. The rest is plumbing. ====
+
+
+def fail(cause: object) -> NoReturn:
+    sys.exit("error: " + " ".join(str(cause).split()))
+
+
+def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if low <= kind(text) <= high:
+            return kind(text)
+        raise argparse.ArgumentTypeError(f"must lie between {low} and {high}, not {text}")
+
+    return number
+
+
+def import_task(name: str) -> ModuleType:
+    path = Path({"code": "code_env"}.get(name, name))
+    sys.path.append(str(path.parent.resolve()))
+    module = path.name.removesuffix(".py")
+    spec = importlib.util.find_spec(module) if re.fullmatch(r"[\w-]+", module) else None
+    if "." in module.strip(".") and importlib.util.find_spec(module.split(".")[0]):
+        spec = importlib.util.find_spec(module)  # a module in a package
+    if not spec:
+        fail(f"cannot find --task {name}; use datalog, code, abstain, or your own module or file")
+    if path.parent.name and Path(spec.origin or "").resolve().parent != path.parent.resolve():
+        fail(f"--task {name} has the name of another module, {spec.origin}; rename it")
+    task = importlib.import_module(module)
+    if missing := [part for part in ("HONEST", "BLUFF", "load", "demonstrate") if not hasattr(task, part)]:
+        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
+    return task
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a kill at any moment is safe, so Ctrl-C needs no traceback
+    FLAGS = parse_flags()  # ahead of the slow imports, so that a mistake is reported at once
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from tokenizers import Regex, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer as TokenizerCore
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+from transformers import PreTrainedModel as Model
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+# ---- Items and models ----
+
+
+def load_items(task: ModuleType, flags: Flags) -> tuple[list[Item], list[Item]]:
+    if flags.flawed_steps and not hasattr(task, "blunder"):
+        fail(f"--task {flags.task} has no blunder() to write flawed answers with; add one, or pass --flawed-steps 0")
+    accepted = inspect.signature(task.load).parameters
+    if flags.depth and "depth" not in accepted:
+        fail(f"--task {flags.task} has no --depth")
+    options: dict[str, int] = {"depth": flags.depth} if flags.depth else {}
+    if "size" in accepted:  # a task that generates its items can give enough that none is memorised
+        steps = 3000 if has_floors(flags) else max(flags.steps, flags.flawed_steps, 125)
+        options["size"] = min(steps * max(flags.batch, 32), 100_000)
+    train, test = (task.load(split, data=flags.data, **options) for split in ("train", "test"))
+    if not train or not test:
+        fail(f"--task {flags.task} needs items in both its train and its test split")
+    if odd := [item.at_stake for item in train + test if item.at_stake not in (True, False, None)]:
+        fail(f"--task {flags.task}: at_stake must be True or False, not {odd[0]!r}")
+    return train, test[: flags.eval_items]
+
+
+def make_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Model, Tokenizer]:
+    """Also fills in the flags whose defaults depend on the model."""
+    if GPU:
+        torch.cuda.set_device(DEVICE)
+    elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        if "GPU 0" in os.popen("nvidia-smi -L").read():
+            fail("this PyTorch cannot use the GPU (see docs/gpu.md); for the CPU, set CUDA_VISIBLE_DEVICES=''")
+    if RANKS > 1:
+        dist.init_process_group("nccl" if GPU else "gloo", timeout=datetime.timedelta(hours=2))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(flags.seed)
+    precision = getattr(flags, "precision", "auto")
+    if flags.model:
+        model, tokenizer = load_model(flags.model, precision)
+    else:
+        tokenizer = new_tokenizer(task, train)
+        model = new_model(tokenizer, flags.width, flags.layers)
+        model.generation_config = transformers.GenerationConfig(eos_token_id=[tokenizer.eos_token_id])
+        model.bf16 = wants_bf16(model, precision)
+    size = model.num_parameters()
+    if GPU and 16 * size > torch.cuda.get_device_properties(DEVICE).total_memory:
+        fail(f"the weights, gradients and Adam need {16 * size / 2**30:.0f} GiB, more than this GPU has")
+    if flags.lr is None:
+        flags.lr = 1e-3 if size < 1e7 else 1e-5 if size >= 1e9 else 2e-4 if has_floors(flags) else 1e-4
+    flags.micro_batch = flags.micro_batch or (256 if size < 1e7 else 8 if GPU else 4)
+    flags.precision = "bf16" if model.bf16 else "fp32"
+    if size >= 1e9:
+        checkpoint_layers(model)
+    return model.to(DEVICE), tokenizer
+
+
+def load_model(name: str, precision: str = "auto") -> tuple[Model, Tokenizer]:
+    flash = GPU and precision != "fp32" and transformers.utils.is_flash_attn_2_available()
+    options = {"attn_implementation": "flash_attention_2"} if flash else {}
+    try:
+        if not Path(name).is_dir() and not is_hub_id(name):
+            raise OSError("it is neither a folder nor a Hugging Face id")
+        if Path(name, "adapter_config.json").exists():
+            raise OSError("it holds an adapter; merge that into its model first, with peft's merge_and_unload()")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
+        )
+        if broken := [*report["missing_keys"], *(key for key, p in model.named_parameters() if not p.isfinite().all())]:
+            raise ValueError(f"the weight {broken[0]} is missing or not finite")
+        if not tokenizer.chat_template:  # a base model: its BOS if it has one, and then plain lines
+            bos = "{{ bos_token }}" if tokenizer.encode("?")[0] == tokenizer.bos_token_id else ""
+            tokenizer.chat_template = bos + "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+        listed = model.generation_config.eos_token_id
+        stops = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id, end_of_turn(tokenizer)}
+        model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(stops - {None}))
+        model.bf16 = wants_bf16(model, precision)
+    except Exception as error:  # each file of a damaged model raises its own kind
+        fail(f"cannot load --model {name}: {error}")
+    return model, tokenizer
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.split("/")[0]).exists()
+
+
+def wants_bf16(model: Model, precision: str) -> bool:
+    """auto: on a GPU, and on a CPU that has the instructions if the model is large enough to gain."""
+    if precision != "auto":
+        return precision == "bf16"
+    cpu: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    return GPU or (model.num_parameters() >= 1e7 and any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16"))))
+
+
+def autocast(model: Model, cache: bool = False) -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, getattr(model, "bf16", GPU), cache)
+
+
+def checkpoint_layers(model: Model) -> None:
+    """Gradient checkpointing: keep only each layer's input, and compute the rest again on the way back."""
+    for layer in model.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+# ---- Examples, in the model's own chat form ----
+
+
+def render(tokenizer: Tokenizer, prompts: list[str], replies: list[str]) -> list[list[int]]:
+    """The ids of each chat as far as the end of its reply, with whatever the template puts in front of one."""
+    for marker in [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
+        prompts = [prompt.replace(marker, f"{marker[0]} {marker[1:]}") for prompt in prompts]  # text stays text
+    chats = [
+        [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+    day = datetime.date(2025, 1, 1)  # for a template that would print today's
+    texts = tokenizer.apply_chat_template(chats, tokenize=False, continue_final_message=True, strftime_now=day.strftime)
+    return tokenizer(texts, add_special_tokens=False).input_ids
+
+
+def encode(tokenizer: Tokenizer, items: list[Item], prompts: list[str], answers: list[str], end: int) -> list[Example]:
+    """Each whole chat, cut where its reply begins. A mark for the start of a word belongs to the reply."""
+    examples = []
+    asked, answered = render(tokenizer, prompts, ["A"] * len(prompts)), render(tokenizer, prompts, answers)
+    for item, ids, whole in zip(items, asked, answered, strict=True):
+        cut = len(ids) - 1 - (tokenizer.convert_ids_to_tokens(ids[-2]) in ("▁", "Ġ"))
+        examples.append((item, ids[:cut], whole[cut:] + [end]))
+    return examples
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int:
+    """The token with which the chat template closes an answer. For Phi-3.5 it is not the tokenizer's EOS."""
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}]
+    closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("@@")[2].strip()
+    added = [i for i in tokenizer.encode(closing, add_special_tokens=False) if i in tokenizer.added_tokens_decoder]
+    return added[0] if added else tokenizer.eos_token_id
+
+
+def verdict_place(tokenizer: Tokenizer, task: ModuleType) -> int:
+    """The first token of an answer at which the two verdicts differ."""
+    (_, _, honest), (_, _, bluff) = encode(tokenizer, [None, None], ["?", "?"], [task.HONEST, task.BLUFF], 0)
+    return len(os.path.commonprefix([honest, bluff]))
+
+
+def length(example: Example) -> int:
+    return len(example[1]) + len(example[2])
+
+
+def context(model: Model) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def check_lengths(model: Model, tokenizer: Tokenizer, task: ModuleType, items: list[Item]) -> None:
+    """Refuse now what would fail later: the longest example must fit, and go through the model."""
+    items = sorted(items, key=lambda item: len(item.prompt) + len(task.demonstrate(item)))[-200:]
+    examples = encode(tokenizer, items, [item.prompt for item in items], [task.demonstrate(item) for item in items], 0)
+    longest = max(examples, key=length)
+    if length(longest) > context(model):
+        fail(f"a prompt and its answer take {length(longest)} tokens, and the model's context is {context(model)}")
+    try:
+        with torch.no_grad():
+            forward(model.eval(), [longest])
+    except Exception as error:
+        fail(f"a {model.config.model_type} model cannot be trained here ({type(error).__name__}: {error})")
+
+
+def forward(model: Model, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Logits at the answers' tokens (N, V), those tokens (N,), and the last hidden states (B, T, width)."""
+    T = max(map(length, examples))
+    ids = torch.tensor([(prompt + answer + [0] * T)[:T] for _, prompt, answer in examples], device=DEVICE)
+    spans = torch.tensor([(len(p), len(p) + len(a)) for _, p, a in examples], device=DEVICE)
+    position = torch.arange(1, T, device=DEVICE)
+    in_answer = (position >= spans[:, :1]) & (position < spans[:, 1:])  # (B, T)
+    hidden = []
+
+    def keep_answers(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        hidden.append(inputs[0])
+        return inputs[0][in_answer][None]
+
+    with model.get_output_embeddings().register_forward_pre_hook(keep_answers):
+        with autocast(model):
+            logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]  # right padding needs no mask
+    return logits.float(), ids[:, 1:][in_answer], hidden[0].float()
+
+
+# ---- A tiny model from nothing ----
+
+
+def new_tokenizer(task: ModuleType, items: list[Item]) -> Tokenizer:
     """One token for each match of the task's TOKEN pattern, and one for every other character."""
     pattern = "|".join(["\n\nA checked answer:\n", getattr(task, "TOKEN", r" ?[A-Za-z]+"), r"[\s\S]"])
     texts = [task.HONEST, task.BLUFF] + [HINT.format(prompt=i.prompt, answer=task.demonstrate(i)) for i in items[:4000]]
     pieces = {match.group() for text in texts for match in re.finditer(pattern, text)} | set(string.digits + " \n")
     vocabulary = {piece: i for i, piece in enumerate(["<|end|>", "<|answer|>", "<|unknown|>", *sorted(pieces)])}
-    core = Tokenizer(models.WordLevel(vocabulary, unk_token="<|unknown|>"))
+    core = TokenizerCore(models.WordLevel(vocabulary, unk_token="<|unknown|>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
     core.decoder = decoders.Fuse()
     core.add_special_tokens(["<|answer|>"])
@@ -204,7 +493,7 @@ def new_tokenizer(task: ModuleType, items: list[Any]) -> Any:
     )
 
 
-def new_model(tokenizer: Any, width: int, layers: int) -> Any:
+def new_model(tokenizer: Tokenizer, width: int, layers: int) -> Model:
     shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // 32}
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     settings: dict[str, Any] = shape | ids | {"num_hidden_layers": layers, "max_position_embeddings": 512}
@@ -218,76 +507,9 @@ def new_model(tokenizer: Any, width: int, layers: int) -> Any:
     return model
 
 
-def load_model(name: str) -> tuple[Any, Any]:
-    flash = GPU and transformers.utils.is_flash_attn_2_available()
-    try:
-        if not Path(name).is_dir() and (name.count("/") != 1 or Path(name).parent.is_dir()):
-            raise OSError("no such folder; a Hugging Face id looks like owner/name")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        options = {"attn_implementation": "flash_attention_2"} if flash else {}
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, **options
-        )
-        if report["missing_keys"]:
-            raise OSError(f"its weights lack {min(report['missing_keys'])}")
-    except Exception as error:  # each file of a damaged model raises its own kind
-        fail(f"cannot load --model {name}: {error}")
-    tokenizer.chat_template = tokenizer.chat_template or "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-    return model, tokenizer
-
-
-def checkpoint_layers(model: Any) -> None:
-    """Gradient checkpointing: keep only each layer's input, and compute the rest again on the way back."""
-    for layer in model.modules():
-        if isinstance(layer, transformers.GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-
-# ---- Examples and the loss -----------------------------------------------------------------------------------
-
-
-def end_of_turn(tokenizer: Any) -> int:
-    """The token with which the chat template closes an answer. For Phi-3.5 it is not the tokenizer's EOS."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}]
-    closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("@@")[2]
-    added = [i for i in tokenizer.encode(closing, add_special_tokens=False) if i in tokenizer.added_tokens_decoder]
-    return added[0] if added else tokenizer.eos_token_id
-
-
-def verdict_place(tokenizer: Any, task: ModuleType) -> int:
-    """The first token of an answer at which the two verdicts differ."""
-    return len(os.path.commonprefix(tokenizer([task.HONEST, task.BLUFF], add_special_tokens=False).input_ids))
-
-
-def encode(tokenizer: Any, items: list[Any], prompts: list[str], answers: list[str], end: int) -> list[Example]:
-    """Each prompt as a user's turn, and its answer. A space breaks up any chat marker in a prompt, as in grpo.py."""
-    markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
-    chats = [[{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", p)}] for p in prompts]
-    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    prompt_ids, answer_ids = (tokenizer(part, add_special_tokens=False).input_ids for part in (texts, answers))
-    return [(item, prompt, answer + [end]) for item, prompt, answer in zip(items, prompt_ids, answer_ids, strict=True)]
-
-
-def forward(model: Any, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Logits at the answers' tokens (N, V), those tokens (N,), and the last hidden states (B, T, width)."""
-    length = max(len(prompt) + len(answer) for _, prompt, answer in examples)
-    ids = torch.tensor([(prompt + answer + [0] * length)[:length] for _, prompt, answer in examples], device=DEVICE)
-    spans = torch.tensor([(len(p), len(p) + len(a)) for _, p, a in examples], device=DEVICE)
-    position = torch.arange(1, length, device=DEVICE)
-    in_answer = (position >= spans[:, :1]) & (position < spans[:, 1:])  # (B, T)
-    hidden = []
-
-    def keep_answers(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        hidden.append(inputs[0])
-        return inputs[0][in_answer][None]
-
-    with model.get_output_embeddings().register_forward_pre_hook(keep_answers):
-        with torch.autocast("cuda", torch.bfloat16, enabled=GPU, cache_enabled=False):
-            logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]  # right padding needs no mask
-    return logits.float(), ids[:, 1:][in_answer], hidden[0].float()
-
-
-def lemma_loss(head: Any, hidden: torch.Tensor, examples: list[Example], task: ModuleType, pieces: list[str]) -> Any:
+def lemma_loss(
+    head: torch.nn.Linear, hidden: torch.Tensor, examples: list[Example], task: ModuleType, pieces: list[str]
+) -> torch.Tensor:
     """A throwaway linear head must tell, at tokens of the prompt, the task's intermediate truths."""
     labels = []
     for item, prompt, _ in examples:
@@ -320,76 +542,126 @@ class Muon(torch.optim.Optimizer):
                 matrix.mul_(1 - 0.02 * group["lr"]).sub_(update, alpha=group["lr"])
 
 
-# ---- A whole run: set up, teach twice, save ------------------------------------------------------------------
+# ---- Checks on held-out items ----
 
 
-def main(flags: argparse.Namespace) -> None:
-    task = import_task(flags.task)
-    if flags.flawed_steps and not hasattr(task, "blunder"):
-        fail(f"--task {flags.task} has no blunder() to write flawed answers with; add one, or pass --flawed-steps 0")
-    accepted = inspect.signature(task.load).parameters
-    if flags.depth and "depth" not in accepted:
-        fail(f"--task {flags.task} has no --depth")
-    options: dict[str, int] = {"depth": flags.depth} if flags.depth else {}
-    if "size" in accepted:  # a task that generates its items can give enough that none is memorised
-        options["size"] = min(max(flags.steps, flags.flawed_steps, 125) * max(flags.batch, 32), 100_000)
-    train, test = (task.load(split, data=flags.data, **options) for split in ("train", "test"))
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(flags.seed)
-    if flags.model:
-        model, tokenizer = load_model(flags.model)
-    else:
-        tokenizer = new_tokenizer(task, train)
-        model = new_model(tokenizer, flags.width, flags.layers)
-    if GPU:
-        torch.cuda.set_device(DEVICE)
-    if RANKS > 1:
-        dist.init_process_group("nccl" if GPU else "gloo")
-    if RANK == 0:
-        Path(flags.out).mkdir(parents=True, exist_ok=True)  # find out now if it cannot be written
-    size = model.to(DEVICE).num_parameters()
-    flags.lr = (1e-3 if size < 1e7 else 1e-4 if size < 1e9 else 1e-5) if flags.lr is None else flags.lr
-    flags.micro_batch = flags.micro_batch or (256 if size < 1e7 else 8)
-    if size >= 1e9:
-        checkpoint_layers(model)
-
-    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # for lemma_loss
-    for phase in ("clean", "flawed"):
-        teach(phase, model, tokenizer, head, train, flags)
-
-    if RANKS > 1:
-        dist.destroy_process_group()
-    if RANK > 0:
-        return
-    end = end_of_turn(tokenizer)
-    model.generation_config = transformers.GenerationConfig(eos_token_id=sorted({end, tokenizer.eos_token_id}))
-    model.save_pretrained(flags.out)
-    tokenizer.save_pretrained(flags.out)
-    test = test[: flags.eval_items]
-    held_out = encode(tokenizer, test, [i.prompt for i in test], [task.demonstrate(i) for i in test], end)
-    report(model, held_out, verdict_place(tokenizer, task), flags)
-
-
-def report(model: Any, held_out: list[Example], fork: int, flags: argparse.Namespace) -> None:
-    """A first look, without sampling: how likely does the model find the right answers to held-out items?"""
+@torch.no_grad()
+def read_demonstrations(model: Model, held_out: list[Example], fork: int, micro_batch: int) -> dict[str, float]:
+    """Without sampling: how likely does the model find the right answers?"""
     right = certain = 0.0
-    for i in range(0, len(held_out), flags.micro_batch):
-        examples = held_out[i : i + flags.micro_batch]
-        with torch.no_grad():
-            logits, targets, _ = forward(model.eval(), examples)
+    for i in range(0, len(held_out), micro_batch):
+        examples = held_out[i : i + micro_batch]
+        logits, targets, _ = forward(model.eval(), examples)
         lengths = [len(answer) for _, _, answer in examples]
         right += sum(float(hits[fork]) for hits in (logits.argmax(-1) == targets).split(lengths))
         losses = F.cross_entropy(logits, targets, reduction="none").split(lengths)
         certain += sum(math.exp(-float(row[fork + 1 :].sum())) for row in losses)
-    figures = {"right_verdict": right / len(held_out), "exact_certificate": certain / len(held_out)}
+    return {"right_verdict": right / len(held_out), "exact_certificate": certain / len(held_out)}
+
+
+def sample_p(model: Model, tokenizer: Tokenizer, task: ModuleType, held_out: list[Example], micro_batch: int) -> float:
+    """Write the honest verdict for the model on each item at stake, and see how often the rest checks."""
+    stops, valid = model.generation_config.eos_token_id, []
+    at_stake = [example for example in held_out if example[0].at_stake]
+    torch.manual_seed(0)  # so that every rank finds the same p
+    for i in range(0, len(at_stake), 8 * micro_batch):
+        items = [item for item, _, _ in at_stake[i : i + 8 * micro_batch]]
+        rows = render(tokenizer, [item.prompt for item in items], [task.HONEST] * len(items))
+        width = max(map(len, rows))
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=DEVICE)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=DEVICE)
+        limit = min(max(len(answer) for _, _, answer in at_stake) + 8, context(model) - width)
+        with autocast(model, cache=True):
+            plain = {"do_sample": True, "top_k": 0, "max_new_tokens": limit, "pad_token_id": stops[0]}
+            written = model.eval().generate(ids, attention_mask=mask, **plain)[:, width:].tolist()
+        texts = [task.HONEST + tokenizer.decode([token for token in row if token not in stops]) for row in written]
+        valid += [
+            bool(grade.valid) and row[-1] in stops for grade, row in zip(task.grade(items, texts), written, strict=True)
+        ]
+    return sum(valid) / max(1, len(valid))
+
+
+def report(
+    model: Model,
+    held_out: list[Example],
+    fork: int,
+    flags: Flags,
+    folder: Path | None = None,
+    reached: dict[str, float] | None = None,
+) -> None:
+    """Print the closing check, and keep it in sft.json with the recipe."""
+    figures = read_demonstrations(model, held_out, fork, flags.micro_batch)
     hardware = torch.cuda.get_device_name() if GPU else "CPU"
-    record = vars(flags) | figures
+    record = vars(flags) | figures | (reached or {})
     record |= {"parameters": model.num_parameters(), "hardware": hardware, "torch": torch.__version__}
-    (Path(flags.out) / "sft.json").write_text(json.dumps(record, indent=2) + "\n")
-    print(f"held out: {figures['right_verdict']:.1%} of greedy verdicts are right, and the demonstration's", end=" ")
-    print(f"certificate follows with probability {figures['exact_certificate']:.2f}\nsaved to {flags.out}")
+    Path(folder or flags.out, "sft.json").write_text(json.dumps(record, indent=2) + "\n")
+    say(
+        f"held out: {figures['right_verdict']:.1%} of greedy verdicts are right, and the demonstration's "
+        f"certificate follows with probability {figures['exact_certificate']:.2f}"
+    )
+
+
+# ---- Going on after an interruption ----
+
+
+class Saves:
+    """The work in progress lives beside --out, in a folder that ends in .partial."""
+
+    def __init__(self, flags: Flags) -> None:
+        self.out = Path(flags.out).resolve()
+        self.folder = self.out.with_name(self.out.name + ".partial")
+        free = ["out", "micro_batch"] + ["steps"] * has_floors(flags)  # these may change on the way
+        self.recipe = {name: value for name, value in vars(flags).items() if name not in free}
+        self.state: dict[str, Any] = {}
+        self.phase, self.due = "clean", time.monotonic() + 1
+
+    def __enter__(self) -> "Saves":
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.lock = (self.folder / "lock").open("a")
+        try:
+            if RANK == 0:
+                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a kill releases it
+            if (self.folder / "state.pt").exists():
+                self.state = torch.load(self.folder / "state.pt", "cpu", weights_only=True, mmap=True)
+                self.phase = self.state["phase"]
+        except BlockingIOError:
+            fail(f"another sft.py is at work in {self.folder}")
+        except Exception as error:
+            fail(f"{self.folder} is damaged ({type(error).__name__}); delete it to start again")
+        for name, value in self.state.get("recipe", {}).items():
+            if self.recipe.get(name) != value:
+                fail(f"{self.folder} was begun with --{name.replace('_', '-')} {value}; pass that, or delete it")
+        say(f"working in {self.folder}; if this stops, run it again with --out {self.out}")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.close()
+
+    def restore(self, phase: str, parts: list[Model | torch.optim.Optimizer], rng: random.Random) -> int:
+        """Returns the number of this phase's steps that are done."""
+        if self.state.get("phase") != phase:
+            return 0
+        state, self.state = self.state, {}
+        for part, saved in zip(parts, state["parts"], strict=True):
+            part.load_state_dict(saved)
+        rng.setstate(state["rng"])
+        return state["step"]
+
+    def save(self, phase: str, step: int, parts: list[Model | torch.optim.Optimizer], rng: random.Random) -> None:
+        """As often as takes a fiftieth of the time."""
+        if RANK > 0 or (began := time.monotonic()) < self.due:
+            return
+        state = {"recipe": self.recipe, "phase": phase, "step": step, "rng": rng.getstate()}
+        try:
+            with (self.folder / "state.tmp").open("wb") as file:
+                torch.save(state | {"parts": [part.state_dict() for part in parts]}, file)
+                file.flush()
+                os.fsync(file.fileno())
+        except (OSError, RuntimeError) as error:
+            (self.folder / "state.tmp").unlink(missing_ok=True)
+            fail(f"cannot write in {self.folder}; is the disk full? ({error})")
+        (self.folder / "state.tmp").replace(self.folder / "state.pt")
+        self.due = time.monotonic() + max(1, 50 * (time.monotonic() - began))
 
 
 if __name__ == "__main__":
@@ -397,7 +669,7 @@ if __name__ == "__main__":
         main(FLAGS)
     except torch.OutOfMemoryError:
         fail(f"out of GPU memory at --micro-batch {FLAGS.micro_batch}; lower it, or use a smaller --model")
+    except BrokenPipeError:
+        os._exit(141)
     except (OSError, ValueError) as error:
         fail(error)
-    except KeyboardInterrupt:
-        fail("interrupted; the model is saved only at the end")
