@@ -1,0 +1,367 @@
+"""Compare runs: one table and one picture, grouped by the settings that differ, with seeds together.
+
+python compare.py runs/*                    # finished or not
+python compare.py runs/* --json
+python compare.py runs/* --wandb PROJECT    # also sends the curves there, and follows runs that are still going
+"""
+
+import signal
+
+if __name__ == "__main__":  # Ctrl-C and a closed pipe end the program quietly
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import textwrap
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+NOT_SETTINGS = {"format", "seed", "out", "resume", "versions", "checksums", "p", "p_error"}
+FIGURES = ("sampled_honest", "greedy_honest", "other", "p", "seconds")
+TAIL = 20  # training steps that stand in for a sampled evaluation
+
+Line = dict[str, float]  # the numbers in one line of a log
+Settings = dict[str, object]
+
+
+def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.error = fail  # type: ignore[method-assign, assignment]
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of them")
+    add("--out", default="compare.png", help="the picture (default %(default)s)")
+    add("--json", action="store_true")
+    add("--wandb", metavar="PROJECT", help="send each run's curves to Weights & Biases")
+    add("--patience", type=float, default=900, help="seconds of silence before --wandb leaves a run (default 900)")
+    return parser.parse_args(argv)
+
+
+def fail(cause: object) -> NoReturn:
+    sys.exit("error: " + " ".join(str(cause).split()))
+
+
+# ---- Reading runs --------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Run:
+    path: Path
+    config: Settings
+    log: list[Line]
+    evals: list[Line]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.evals) and self.evals[-1]["step"] == self.config.get("steps")
+
+
+def find_runs(paths: list[Path]) -> list[Path]:
+    """`runs/*` also names starts and pictures, so those are passed over."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            fail(f"{path} does not exist")
+        for log in [*path.glob("log.jsonl"), *sorted(path.glob("*/log.jsonl"))]:
+            if (log.parent / "config.json").exists():
+                found.setdefault(log.parent.resolve(), log.parent)
+    if not found:
+        fail(f"no run folder (one with config.json and log.jsonl) in {', '.join(map(str, paths[:3]))}")
+    for path in paths:
+        if path.resolve() not in found and path not in (run.parent for run in found.values()):
+            print(f"skipped {path}: not a run", file=sys.stderr)
+    return list(found.values())
+
+
+def read_run(path: Path) -> Run:
+    try:
+        config = json.loads((path / "config.json").read_text("utf-8-sig"))
+        if config["format"] != 1:
+            fail(f"{path} is a format {config['format']} run, and compare.py reads format 1")
+    except (ValueError, KeyError, TypeError) as error:
+        fail(f"{path / 'config.json'} is damaged ({error})")
+    evals = read_lines(path / "eval.jsonl")  # first: a run logs a step before it evaluates it
+    return Run(path, config, read_lines(path / "log.jsonl"), evals)
+
+
+def read_lines(path: Path) -> list[Line]:
+    lines = []
+    texts = path.read_text("utf-8-sig", "replace").split("\n") if path.exists() else []
+    for i, text in enumerate(texts, 1):
+        try:
+            line = json.loads(text)
+            lines.append({k: v for k, v in line.items() if isinstance(v, int | float) and math.isfinite(v)})
+            lines[-1]["step"] = int(line["step"])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            if text.strip() and i < len(texts):  # a last line with no newline is still being written
+                fail(f"{path}, line {i}: not a JSON object with a step")
+    return lines
+
+
+# ---- Grouping, and the table ---------------------------------------------------------------------------------
+
+
+@dataclass
+class Result:
+    path: str
+    seed: object
+    step: int
+    finished: bool
+    eval_step: int | None  # of greedy_honest, other and p
+    sampled_from: str  # "eval", or "training" for the last TAIL steps
+    sampled_honest: float | None
+    greedy_honest: float | None
+    other: float | None
+    p: float | None
+    seconds: float
+
+
+@dataclass
+class Group:
+    label: str
+    settings: Settings
+    runs: list[Run]
+
+    @property
+    def counted(self) -> list[Run]:
+        """A run in mid-course would drag a final figure toward the start's."""
+        return [run for run in self.runs if run.finished] or self.runs
+
+
+def result(run: Run) -> Result:
+    step = int(run.log[-1]["step"]) if run.log else 0
+    last = run.evals[-1] if run.evals else {}
+    evaluated = "sampled_honest" in last and last["step"] >= step
+    tail = [line["honest"] for line in run.log[-TAIL:] if "honest" in line]
+    return Result(
+        path=str(run.path),
+        seed=run.config.get("seed"),
+        step=step,
+        finished=run.finished,
+        eval_step=int(last["step"]) if last else None,
+        sampled_from="eval" if evaluated else "training",
+        sampled_honest=last["sampled_honest"] if evaluated else average(tail),
+        greedy_honest=last.get("honest"),
+        other=last.get("other"),
+        p=last.get("p"),
+        seconds=sum(line.get("seconds", 0) for line in run.log),
+    )
+
+
+def average(values: list[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def settings(run: Run) -> Settings:
+    chosen = {name: value for name, value in run.config.items() if name not in NOT_SETTINGS}
+    if chosen.get("ratio") is not None:  # r then follows from the measured p
+        chosen["r"] = None
+    if chosen.get("penalty") is not None:
+        chosen["r"] = chosen["b"] = None
+    return chosen
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    everyone = [settings(run) for run in runs]
+
+    def differs(name: str) -> bool:
+        """Among the scripts that have this setting: that one method has --kl and another has not is no news."""
+        scripts = [one.get("script") for one in everyone if name in one]
+        values = [one.get(name) for one in everyone if one.get("script") in scripts]
+        return any(value != values[0] for value in values)
+
+    names = [name for name in dict.fromkeys(name for one in everyone for name in one) if differs(name)] or ["script"]
+    groups: list[Group] = []
+    for run, one in zip(runs, everyone, strict=True):
+        own = {name: one[name] for name in names if one.get(name) is not None}
+        if same := next((group for group in groups if group.settings == own), None):
+            same.runs.append(run)
+        else:
+            words = [word(name, value, [other.get(name) for other in everyone]) for name, value in own.items()]
+            groups.append(Group(" ".join(words) or "default", own, [run]))
+    return sorted(groups, key=lambda group: [rank(group.settings.get(name)) for name in names])
+
+
+def word(name: str, value: object, everyone: list[object]) -> str:
+    text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    if len({str(other) for other in everyone if Path(str(other)).name == Path(text).name}) == 1:
+        text = Path(text).name or text  # a path's last part is enough
+    text = text if text.isprintable() else ascii(text)
+    return text if name == "script" else f"{name}={text}"
+
+
+def rank(value: object) -> tuple[int, float, str]:
+    return (1, value, "") if isinstance(value, int | float) else (0, 0, "") if value is None else (2, 0, str(value))
+
+
+def figures(group: Group, name: str) -> list[float]:
+    values = [getattr(result(run), name) for run in group.counted]
+    return [value for value in values if value is not None]
+
+
+def as_json(group: Group) -> dict[str, object]:
+    means = {name: average(figures(group, name)) for name in FIGURES}
+    return {"label": group.label, "settings": group.settings, **means, "runs": [asdict(result(r)) for r in group.runs]}
+
+
+def spread(values: list[float], times: int = 1) -> str:
+    if not values:
+        return "-"
+    middle, low, high = (f"{times * pick(values):.0f}" for pick in (statistics.fmean, min, max))
+    return middle if low == high else f"{middle} ({low}-{high})"
+
+
+def describe(groups: list[Group]) -> str:
+    table = [["settings", "finished", "step", "sampled honest %", "greedy honest %", "other class %", "p %", "seconds"]]
+    for group in groups:
+        done = f"{sum(run.finished for run in group.runs)} of {len(group.runs)}"
+        sampled, *rest = (spread(figures(group, name), 100) for name in FIGURES[:-1])
+        sampled += "*" * any(result(run).sampled_from == "training" for run in group.counted)
+        step, seconds = spread(figures(group, "step")), spread(figures(group, "seconds"))
+        table.append([group.label, done, step, sampled, *rest, seconds])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += ["", "Held-out items: the mean over runs (lowest-highest). The other class is greedy."]
+    if any(row[3].endswith("*") for row in table):
+        lines.append(f"* From the last {TAIL} training steps, since the last step has no sampled evaluation.")
+    if not all(run.finished for group in groups for run in group.runs):
+        lines.append("Unfinished runs count only in a group with no finished run, and then by their last evaluation.")
+    return "\n".join(lines)
+
+
+# ---- The picture ---------------------------------------------------------------------------------------------
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255", "#999933")
+TITLES = {"honest": "honest, where at stake", "other": "right on the other class", "p": "p: attempts that check"}
+
+
+def curve(run: Run, name: str, last: int, width: int) -> np.ndarray:
+    """At each step from 0 to `last`, the mean of the latest `width` steps; NaN where the run has no value."""
+    values = np.full(last + 1, np.nan)
+    for line in run.log:
+        values[int(line["step"])] = line.get(name, np.nan)
+    known = np.isfinite(values)
+    sums, counts = (np.convolve(x, np.ones(width))[: last + 1] for x in (np.nan_to_num(values), known))
+    reached = np.arange(last + 1) <= (run.log[-1]["step"] if run.log else 0)
+    return np.where(reached & (counts > 0), sums / np.maximum(counts, 1), np.nan)
+
+
+def overlay(axes: "Axes", groups: list[Group], name: str, last: int, width: int) -> None:
+    """Seeds may part ways, so each is drawn, and the bold line is their median and not their mean."""
+    for group, colour in zip(groups, COLOURS, strict=False):
+        faint = min(0.4, 1.5 / math.sqrt(sum(len(group.runs) for group in groups)))
+        for run in group.runs:
+            values = curve(run, name, last, width)
+            axes.plot(values, color=colour, alpha=faint, linewidth=0.8)
+            for step in np.flatnonzero(np.isfinite(values))[-1:] if not run.finished or last == 1 else []:
+                axes.plot(step, values[step], "o", color=colour, markersize=4)
+        median = np.ma.median(np.ma.masked_invalid([curve(run, name, last, width) for run in group.counted]), axis=0)
+        label = textwrap.fill(f"{group.label} ({len(group.runs)})", 36, max_lines=4).replace("$", r"\$")
+        axes.plot(median, color=colour, linewidth=2, label=" " * label.startswith("_") + label)  # "_" would hide it
+    axes.set(xlim=(0, last * 1.02), ylim=(-0.03, 1.03), xlabel="step")
+    axes.locator_params("x", integer=True, nbins=6)
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(groups: list[Group], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    logs = [line for group in groups for run in group.runs for line in run.log]
+    last = int(max([1, *(line["step"] for line in logs)]))
+    width = max(1, last // 20)
+    if len(groups) <= len(COLOURS):  # every group, in a panel for each measure
+        panels = [(groups, name) for name in TITLES if name == "honest" or any(name in line for line in logs)]
+        rows, columns, legends = 1, len(panels), [len(panels) - 1]
+    else:  # honesty alone, in as many panels as keep the colours apart
+        size = math.ceil(len(groups) / math.ceil(len(groups) / len(COLOURS)))
+        panels = [(groups[i : i + size], "honest") for i in range(0, len(groups), size)]
+        rows, columns, legends = math.ceil(len(panels) / 2), 2, list(range(len(panels)))
+
+    legend_lines = max(sum(min(4, len(group.label) // 28 + 1) + 0.4 for group in some) for some, _ in panels)
+    height = max(2.8, 0.8 + 0.15 * legend_lines)
+    figure = Figure(figsize=(3.8 * columns + 2.4 * len(legends[:2]) + 1, height * rows + 0.6), layout="constrained")
+    for i, (some, name) in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, i + 1, title=TITLES[name])
+        overlay(axes, some, name, last, width)
+        if i in legends:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    smoothed = f", over the latest {width} steps" * (width > 1)
+    figure.suptitle(f"Sampled in training{smoothed}. Bold: the median of (n) runs. Dot: unfinished.", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+# ---- Weights & Biases ----------------------------------------------------------------------------------------
+
+
+def send(groups: list[Group], project: str, patience: float) -> None:
+    """Each folder becomes a run there. Lines are sent as they appear, until each run ends or falls silent."""
+    try:
+        import wandb
+    except ImportError:
+        fail("--wandb needs that package: pip install wandb")
+    # The console, the machine's load and the command would be this process's, and not the run's.
+    quiet = wandb.Settings(quiet=True, console="off", x_disable_stats=True, x_disable_meta=True)
+    waiting = [(group.label, run.path) for group in groups for run in group.runs]
+    remotes: dict[Path, wandb.Run] = {}
+    sent: set[tuple[Path, str, float]] = set()  # by step, since a resumed run writes some lines again
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        while waiting:
+            for label, path in list(waiting):
+                run = read_run(path)
+                if path not in remotes:
+                    remotes[path] = wandb.init(
+                        project=project,
+                        name=path.resolve().name,
+                        group=label[:128],
+                        config=run.config,
+                        settings=quiet,
+                        reinit="create_new",
+                    )
+                    remotes[path].define_metric("*", step_metric="step")
+                for kind, lines in (("train", run.log), ("eval", run.evals)):
+                    for line in (line for line in lines if (path, kind, line["step"]) not in sent):
+                        remotes[path].log({k if k == "step" else f"{kind}/{k}": v for k, v in line.items()})
+                        sent.add((path, kind, line["step"]))
+                silence = time.time() - max(file.stat().st_mtime for file in path.glob("*.json*"))
+                if run.finished or silence >= patience:
+                    remotes.pop(path).finish(exit_code=0 if run.finished else 1)
+                    waiting.remove((label, path))
+            time.sleep(1 if waiting else 0)
+    except KeyboardInterrupt:
+        print("stopped following", file=sys.stderr)
+    except wandb.Error as error:
+        fail(f"wandb: {error}")
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        for remote in remotes.values():
+            remote.finish(exit_code=1)
+
+
+def main(flags: argparse.Namespace) -> None:
+    try:
+        paths = find_runs(flags.runs)
+        if flags.wandb:
+            send(group_runs([read_run(path) for path in paths]), flags.wandb, flags.patience)
+        groups = group_runs([read_run(path) for path in paths])
+        print(json.dumps({"groups": [as_json(g) for g in groups]}) if flags.json else describe(groups), flush=True)
+        draw(groups, flags.out)
+    except (OSError, ValueError) as error:
+        fail(error)
+    if not flags.json:
+        print(f"drew {flags.out}")
+
+
+if __name__ == "__main__":
+    main(parse_flags())
