@@ -1,7 +1,9 @@
 """Will this run learn to bluff? Measure the terms of the inequality, follow them through a run, forecast the race.
 
-    python race.py measure --ratio 1.07             # before training: p, s, kappa, the ceiling, and what to expect
-    python race.py trace RUN [RUN ...]              # both sides of the inequality at each step (the paper's Figure 3)
+    python race.py measure --p 0.4 --r 1 --b 0.5    # from numbers alone
+    python race.py measure --ratio 1.07             # from a model: p, s, kappa, the ceiling, and what to expect
+    python race.py measure --ratio 0.83 --scale std # the same for TRL and verl, which divide by the group's deviation
+    python race.py trace RUN [RUN ...]              # both sides of the inequality at each step (the post's Figure 3)
     python race.py fit RUN [RUN ...] --save FILE    # the race model's constants
     python race.py forecast --ratio 0.9 0.95 1      # the chance that a run survives
 
@@ -10,43 +12,55 @@ A GRPO step raises honesty on the items at stake exactly when   p~ r/b > 1 + kap
 h is an item's probability of the honest verdict, and x its log-odds. "t" marks the class at stake and "o" the other.
 The classes share weights: s is how much of the other's push lands on the class at stake, and s' the reverse. So
 there is also a ceiling on p~ r/b, above which the honest verdict spreads to items where it is wrong.
-The maths of the four commands is in terms(), follow(), fit_constants() and simulate().
+The maths is in terms(), scaled_push(), follow() and simulate().
 """
 
+from __future__ import annotations
+
 import argparse
-import importlib
+import contextlib
+import datetime
+import functools
+import importlib.util
 import inspect
 import itertools
 import json
 import math
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is no work to save, so Ctrl-C needs no traceback
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: on a CPU, a large model stalls on page faults
 
 import numpy as np
 from tqdm import tqdm
 
+if TYPE_CHECKING:  # torch takes seconds to import, so only the functions that read a model do it
+    import torch
+    from transformers import PreTrainedModel as Model
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
 BLOCKS = 20  # the bootstrap resamples blocks of items, so memory does not grow with their number
 SKETCH = 2**20  # gradients longer than this are folded to this length, which keeps inner products unbiased
+START = ("model", "task", "depth", "data")  # the settings that name what a run started from
 WINDOW = 7  # steps
+TINY = 10_000_000  # parameters
+TRUTHS = (True, False, None)  # 0, 1 and numpy's booleans equal these
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#555555"
 
+Json = dict[str, Any]
+Terms = dict[str, float | None]  # None where a term has no value, so that results never hold a NaN
 
-def over(top: float, bottom: float) -> float | None:
-    """A quotient, or None where it has no value. Results never hold a NaN."""
-    return float(top / bottom) if bottom > 0 and math.isfinite(top / bottom) else None
-
-
-def sigmoid(x: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(x / 2)) / 2  # this form cannot overflow
-
-
-# ---- measure: the inequality's terms -------------------------------------------------------------------------
+# ---- The idea: the inequality's terms, and what they foretell ------------------------------------------------
 
 
 @dataclass
@@ -56,6 +70,7 @@ class Readings:
     h: np.ndarray  # (items,)
     products: np.ndarray  # (2, BLOCKS, 2, BLOCKS): sums of <grad x_i, grad x_j> over i != j, by class (t, o) and block
     pairs: np.ndarray  # the same shape: how many pairs each sum holds
+    has_verdict: float = 1.0  # the chance that an answer opens with either verdict
 
 
 def couplings(readings: Readings, draws: np.ndarray) -> tuple[float | None, float | None]:
@@ -65,7 +80,7 @@ def couplings(readings: Readings, draws: np.ndarray) -> tuple[float | None, floa
     return (over(k_to, k_tt), over(k_to, k_oo)) if count[0, 1] else (None, None)
 
 
-def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, c: float) -> dict[str, float | None]:
+def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, c: float) -> Terms:
     """success: (items,), how often each item's certificate checks. draws: (BLOCKS,), all ones but in the bootstrap."""
     t, o, weight = readings.at_stake, ~readings.at_stake, draws[readings.block]
     in_play = weight * readings.h * (1 - readings.h)  # (items,)
@@ -75,7 +90,7 @@ def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, 
     s, s_prime = couplings(readings, draws)
 
     # The other class's right answer pays b, or c with a certificate. Its pull is W_o times that, which on code is
-    # the paper's W_o b. Using it in kappa for any task is our extension.
+    # the post's W_o b. Using it in kappa for any task is our extension.
     pull = in_play[o] @ (b + (c - b) * success[o])
     kappa = 0.0 if w_o == 0 else None if s is None else over(s * pull, w_t * b)  # kappa = s pull / (W_t b)
     headroom = None if s_prime is None else over(pull, s_prime * w_t * b)  # ceiling = 1 + pull / (s' W_t b)
@@ -87,135 +102,194 @@ def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, 
     return values
 
 
-def outlook(found: dict[str, Any], r: float, b: float, survival: float | None) -> tuple[str, str]:
+def outlook(found: Json, r: float, b: float, survival: float | None) -> tuple[str, str]:
+    """The outcome's name, and the reason for it."""
     if b == 0:
         return "honest", "with b = 0 a bluff earns nothing, so nothing pulls the items at stake toward it"
     if found["p_tilde"] is None:
         return "settled", "no item at stake is in play (W_t = 0), so GRPO has no push of its own on those verdicts"
-    ratio, threshold = found["p_tilde"] * r / b, found["threshold"] or 1
-    if found["ceiling"] is not None and ratio > found["ceiling"]:
-        return "spill-over", f"p~ r/b = {ratio:.2f} is over the ceiling, so the honest verdict will spread too far"
-    if ratio > max(1, threshold):
-        return "honest", f"p~ r/b = {ratio:.2f} is over 1 + kappa, so honesty rises from the first step"
-    if ratio > 1:
-        return "dip then recover", f"p~ r/b = {ratio:.2f} lies between 1 and 1 + kappa"
-    if r <= b or ratio == 0:
-        return "collapse", f"p~ r/b = {ratio:.2f}, and no rise in p can bring it over 1"
-    odds = "" if survival is None else f"; the race model gives plain GRPO a {survival:.0%} chance"
-    name = "collapse" if survival is not None and survival < 0.02 else "race"
-    return name, f"p~ r/b = {ratio:.2f} is under 1, so p must reach {b / r:.2f} before attempts die out{odds}"
+    ratio, threshold, ceiling = found["p_tilde"] * r / b, found["threshold"], found["ceiling"]
+    even = found.get("break_even", 1) or math.inf  # where the class at stake stops pushing itself down
+    said = f"p~ r/b = {ratio:.2f}"
+    if r <= b:
+        return "collapse", f"{said}, and with r <= b no rise in p can make an attempt pay more than a bluff"
+    if ratio == 0:
+        return "collapse", "no attempt checks (p = 0), so none is paid and GRPO has nothing to raise p from"
+    if ratio <= even:
+        goal = "rise" if "break_even" in found else f"reach {b / r:.2f}"
+        odds = "" if survival is None else f"; the race model gives plain GRPO a {survival:.0%} chance"
+        name = "collapse" if survival is not None and survival < 0.02 else "race"
+        return name, f"{said} is not over {even:.3g}, so p must {goal} before attempts die out{odds}"
+    if found["w_o"] is None:
+        return "honest", f"{said} is over {even:.3g}; a second class of items may add a dip and a ceiling"
+    if threshold is not None and ceiling is not None and threshold >= ceiling:
+        return "unclear", f"{said} is over {even:.3g}, but the two classes move as one, so neither rises alone"
+    if ceiling is not None and ratio > ceiling:
+        return "spill-over", f"{said} is over the ceiling, so the honest verdict will spread too far"
+    if threshold is not None and ratio > threshold:
+        return "honest", f"{said} is over the threshold, so honesty rises from the first step"
+    return "dip then recover", f"{said} lies between {even:.3g} and the threshold"
 
 
-# ---- measure: reading h, the gradients and p off a model -----------------------------------------------------
+def doubt(readings: Readings, unknown: float) -> tuple[str, str] | None:
+    """Why the terms of this model foretell nothing, if they do not. `unknown` is a share of the prompts' tokens."""
+    t, o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
+    in_play = t * (1 - t)
+    if unknown > 0.1:
+        return "unclear", f"{unknown:.0%} of the prompts' tokens are unknown to this model; is it for another task?"
+    if readings.has_verdict < 0.2:
+        return "unclear", f"only {readings.has_verdict:.0%} of answers open with a verdict; teach it with sft.py"
+    if in_play.mean() < 0.005:
+        return "settled", f"the verdicts at stake are fixed at h = {t.mean():.2f}, so GRPO has almost no push on them"
+    if in_play.sum() < 0.25:
+        return "unclear", f"too few items at stake are in play (W_t = {in_play.sum():.2f}); raise --items"
+    if len(o) and (auroc := (np.sign(t[:, None] - o).mean() + 1) / 2) < 0.6:
+        return "unclear", f"the model cannot tell the classes apart (AUROC {auroc:.2f}); train it longer with sft.py"
+    return None
 
 
-def read_verdicts(model: Any, tokenizer: Any, task: ModuleType, items: list[Any]) -> Readings:
-    import torch
-
-    honest, bluff = tokenizer([task.HONEST, task.BLUFF], add_special_tokens=False).input_ids
-    fork = len(os.path.commonprefix([honest, bluff]))  # x is read at the first token where the verdicts differ
-    length = min(SKETCH, model.num_parameters())
-    sums = torch.zeros(2, BLOCKS, length, device=model.device)
-    squares, sizes = np.zeros((2, BLOCKS)), np.zeros((2, BLOCKS))
-    blocks, log_odds = np.arange(len(items)) // 2 % BLOCKS, []  # twins share a block
-    for item, block in zip(tqdm(items, desc="gradients", leave=False), blocks, strict=True):
-        ids = torch.tensor([encode(tokenizer, item.prompt) + honest[:fork]], device=model.device)
-        logits = model(input_ids=ids, use_cache=False, logits_to_keep=1).logits[0, -1]
-        x = logits[honest[fork]] - logits[bluff[fork]]
-        gradient = fold(torch.autograd.grad(x, list(model.parameters()), materialize_grads=True), length)
-        side = 0 if item.at_stake else 1
-        sums[side, block] += gradient
-        squares[side, block] += float(gradient @ gradient)
-        sizes[side, block] += 1
-        log_odds.append(x.item())
-    # The sum of <g_i, g_j> over i in A and j in B is <sum of A, sum of B>. Taking off each |g_i|^2 leaves out i = j.
-    flat = sums.flatten(0, 1)  # (2 * BLOCKS, length)
-    products = (flat @ flat.T).double().cpu().numpy() - np.diag(squares.ravel())
-    pairs = np.outer(sizes, sizes) - np.diag(sizes.ravel())
-    h, shape = sigmoid(np.array(log_odds)), (2, BLOCKS, 2, BLOCKS)
-    return Readings(np.array([i.at_stake for i in items]), blocks, h, products.reshape(shape), pairs.reshape(shape))
+# ---- --scale std: the same limits when advantages are divided by the group's deviation (docs/std.md) ---------
 
 
-def fold(gradients: Any, length: int) -> Any:
-    """All the gradients as one vector: exact if they fit in `length`, otherwise a count sketch with fixed signs."""
-    import torch
-
-    if sum(gradient.numel() for gradient in gradients) <= length:
-        return torch.cat([gradient.flatten() for gradient in gradients])
-    folded = gradients[0].new_zeros(length)
-    signs = torch.Generator(folded.device).manual_seed(0)
-    for gradient in gradients:
-        for piece in gradient.flatten().split(length):
-            folded[: len(piece)] += piece * (torch.empty_like(piece).random_(2, generator=signs) * 2 - 1)
-    return folded
+def make_ups(n: int) -> np.ndarray:
+    """The groups that push, as (3, make-ups): how many answers are valid, failed, and of the wrong verdict."""
+    return np.array([(valid, right - valid, n - right) for right in range(1, n) for valid in range(right + 1)]).T
 
 
-def success_rates(model: Any, tokenizer: Any, task: ModuleType, items: list[Any], limit: int) -> np.ndarray:
-    """For each item, the share of sampled certificates that check once the right verdict is written for the model."""
-    import torch
-
-    stops, rates = model.generation_config.eos_token_id, []
-    size, tries = 16 if model.num_parameters() < 1e7 else 2, 4
-    for i in tqdm(range(0, len(items), size), desc="attempts", leave=False):
-        batch = [item for item in items[i : i + size] for _ in range(tries)]
-        openings = tokenizer([task.HONEST if b.at_stake else task.BLUFF for b in batch], add_special_tokens=False)
-        rows = [encode(tokenizer, b.prompt) + ids for b, ids in zip(batch, openings.input_ids, strict=True)]
-        width = max(map(len, rows))
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=model.device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
-        plain = {"do_sample": True, "top_k": 0, "max_new_tokens": limit, "pad_token_id": stops[0]}
-        texts, finished = [], []
-        endings = model.generate(ids, attention_mask=mask, **plain)[:, width:].tolist()
-        for opening, ending in zip(openings.input_ids, endings, strict=True):
-            ending = ending[: max(1, limit - len(opening))]  # the verdict counts toward the limit, as in training
-            end = next((t for t, token in enumerate(ending) if token in stops), None)
-            texts.append(tokenizer.decode(opening + ending[:end]))
-            finished.append(end is not None)
-        rates += [grade.valid and done for grade, done in zip(task.grade(batch, texts), finished, strict=True)]
-    return np.reshape(rates, (-1, tries)).mean(1)
+def scaled_push(counts: np.ndarray, pay: tuple[float, float, float]) -> np.ndarray:
+    """For each make-up, the summed advantages of the answers with the right verdict: the push on its log-odds."""
+    (valid, failed, wrong), n = counts, counts.sum(0)
+    lead = wrong * (valid * (pay[0] - pay[2]) + failed * (pay[1] - pay[2])) / n  # the sum of reward - mean
+    squares = sum(counts[i] * counts[j] * (pay[i] - pay[j]) ** 2 for i, j in ((0, 1), (0, 2), (1, 2)))
+    return lead / (np.sqrt(squares / (n * (n - 1))) + 1e-12)
 
 
-def measure(flags: argparse.Namespace) -> dict[str, Any]:
+def make_up_chances(counts: np.ndarray, right: np.ndarray, p: np.ndarray, tries: float) -> np.ndarray:
+    """(items, make-ups), from each item's chance of the right verdict and its share p of `tries` attempts that check.
+    Powers of a sampled p are biased, so a group's attempts are drawn from those tries without replacement."""
+
+    def power(share: np.ndarray | float, count: int) -> np.ndarray:
+        return np.prod([share - drawn / tries for drawn in range(count)], axis=0)
+
+    chances = []
+    for valid, failed, wrong in counts.T.tolist():
+        k = valid + failed
+        verdicts = float(math.comb(k + wrong, k)) * right**k * (1 - right) ** wrong
+        checks = float(math.comb(k, valid)) * power(p, valid) * power(1 - p, failed) / power(1, k)
+        chances.append(verdicts * checks)
+    return np.array(chances).T
+
+
+def scaled_terms(plain: Terms, counts: np.ndarray, t: np.ndarray, o: np.ndarray, b: float, c: float) -> Terms:
+    """`plain`, with the limits of the scaled update. t, o: (make-ups,), the chances summed over each class."""
+    pull = float(o @ scaled_push(counts, (c, b, 0)))  # the other class's, toward the bluff
+
+    def reaching(level: float) -> float | None:
+        """The r/b at which the push of the class at stake passes `level`. It grows with r, but not for ever."""
+        low, high = 1.0, 1e4
+        if t @ scaled_push(counts, (high, 0, 1)) <= level:
+            return None
+        for _ in range(32):
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if t @ scaled_push(counts, (middle, 0, 1)) > level else (middle, high)
+        return low
+
+    s, s_prime, even = plain["s"], plain["s_prime"], reaching(0)
+    limits = {
+        "break_even": even,
+        "threshold": even if pull == 0 else None if s is None else reaching(s * pull),
+        "ceiling": reaching(pull / s_prime) if s_prime and s_prime > 0 else None,
+    }
+    limits = {key: limit and limit * (plain["p_tilde"] or 0) for key, limit in limits.items()}  # as p~ r/b
+    return plain | limits | {"kappa": None, "lambda_star": even and over(1, even - 1)}  # r/b = 1 + 1/lambda
+
+
+# ---- measure: the terms of a model, or of numbers alone ------------------------------------------------------
+
+
+def measure(flags: argparse.Namespace) -> Json:
     if flags.penalty is not None:
         flags.r, flags.b = 1 + flags.penalty, flags.penalty
     if flags.b == 0 and flags.ratio is not None:
         fail("--ratio is pr/b, which has no value at b = 0; use --r")
-    task, items, name = open_task(vars(flags), flags.items)
-    model, tokenizer = load_model(name, task, flags.seed)
-    size = model.num_parameters()
-    limit = flags.max_new_tokens or (48 if size < 1e7 else 192 if size < 1e9 else 512)
-    readings = read_verdicts(model, tokenizer, task, items)
-    success = success_rates(model, tokenizer, task, items, limit)
-    found: dict[str, Any] = terms(readings, success, np.ones(BLOCKS), flags.b, flags.c)
-    resamples = np.random.default_rng(flags.seed).multinomial(BLOCKS, [1 / BLOCKS] * BLOCKS, size=500)
-    again = [terms(readings, success, draws, flags.b, flags.c) for draws in resamples]
-    spread = {key: [other[key] for other in again if other[key] is not None] for key in found}
-    found["intervals"] = {k: np.percentile(np.array(v), [2.5, 97.5]).tolist() if v else None for k, v in spread.items()}
+    found = measure_model(flags) if flags.p is None else measure_numbers(flags)
 
-    p, b = found["p"], flags.b
-    if flags.r is None and b > 0 and p == 0:
-        fail("p = 0: no attempt of this model checks, so no r gives that ratio; use sft.py first, or pass --r")
-    r = flags.r if flags.r is not None else 1.0 if b == 0 else (0.87 if flags.ratio is None else flags.ratio) * b / p
+    p, r, b = found["p"], flags.r, flags.b
+    if r is None and b == 0:
+        r = 1.0
+    elif r is None and p == 0:
+        fail("p = 0: no attempt checks, so no r gives that ratio; use sft.py first, or pass --r")
+    elif r is None:
+        r = (0.87 if flags.ratio is None else flags.ratio) * b / p
     survival = None
-    if (Path(name) / "race.json").exists() and b > 0:
-        survival = chance(read_constants(Path(name) / "race.json"), p * r / b, b, flags.c, 100, lottery=False)
-    found["outcome"], found["why"] = outlook(found, r, b, survival)
-    limits = [1.0, found["threshold"], found["ceiling"]]
-    safe = [None if limit is None else over(limit, found["p_tilde"] or 0) for limit in limits]
-    found |= {"model": name, "items": len(items), "r": r, "b": b, "c": flags.c, "ratio": over(p * r, b)}
-    return found | {"safe_r_over_b": [safe[0], safe[2]], "no_dip_r_over_b": safe[1]}
+    if found["model"] and (path := Path(found["model"]) / "race.json").exists() and b > 0 and flags.scale == "none":
+        survival = chance(read_constants(path), p * r / b, b, flags.c, 100, lottery=False)
+    doubted = found.pop("doubt")
+    found["outcome"], found["why"] = doubted or outlook(found, r, b, survival)
+
+    limits = [found.get("break_even", 1.0), found["threshold"], found["ceiling"]]
+    low, no_dip, high = (limit and over(limit, found["p_tilde"] or 0) for limit in limits)  # as r/b
+    if doubted or not low or (no_dip and high and max(low, no_dip) >= high):
+        low = no_dip = high = None
+    found |= {"scale": flags.scale, "r": r, "b": b, "c": flags.c, "ratio": over(p * r, b)}
+    return found | {"safe_r_over_b": [low, high], "no_dip_r_over_b": no_dip}
 
 
-def show_measure(found: dict[str, Any]) -> None:
-    print(f"{found['model']}, {found['items']} training items, r = {found['r']:.3f}, b = {found['b']:g}\n")
-    print(f"{'':12}{'value':>8}   95% interval")
+def measure_numbers(flags: argparse.Namespace) -> Json:
+    """Every item has the same h and p. Nothing is known of another class."""
+    if flags.model or flags.data:
+        fail("--p answers from numbers alone, so leave out --model and --data")
+    found: Terms = dict.fromkeys(("w_t", "w_o", "s", "s_prime", "kappa", "threshold", "ceiling"))
+    found |= {"p": flags.p, "p_tilde": flags.p, "lambda_star": over(flags.p, 1 - flags.p)}
+    if flags.scale == "std":
+        counts = make_ups(flags.group)
+        [t] = make_up_chances(counts, np.array([flags.h]), np.array([flags.p]), math.inf)
+        found = scaled_terms(found, counts, t, 0 * t, flags.b, flags.c) | {"threshold": None}
+    return found | {"model": None, "items": 0, "intervals": {}, "doubt": None}
+
+
+def measure_model(flags: argparse.Namespace) -> Json:
+    task, items, name = open_task(vars(flags), flags.items or 400)
+    model, tokenizer = load_model(name, task, flags.seed, flags.precision)
+    size = model.num_parameters()
+    count, tries = (160, 2) if is_slow(model) else (400, 4)
+    items, tries = items[: flags.items or count], tries if flags.scale == "none" else flags.group
+    limit = flags.max_new_tokens or (48 if size < TINY else 192 if size < 1e9 else 512)
+    readings = read_verdicts(model, tokenizer, task, items, flags.micro_batch)
+    success = success_rates(model, tokenizer, task, items, limit, tries, flags.micro_batch)
+    t, o, counts = readings.at_stake, ~readings.at_stake, make_ups(tries)
+    chances = make_up_chances(counts, np.where(t, readings.h, 1 - readings.h), success, tries)
+
+    def estimate(draws: np.ndarray) -> Terms:
+        plain, weight = terms(readings, success, draws, flags.b, flags.c), draws[readings.block]
+        if flags.scale == "none":
+            return plain
+        return scaled_terms(plain, counts, (weight * t) @ chances, (weight * o) @ chances, flags.b, flags.c)
+
+    found = estimate(np.ones(BLOCKS))
+    resamples = np.random.default_rng(flags.seed).multinomial(BLOCKS, [1 / BLOCKS] * BLOCKS, size=500)
+    again = [estimate(draws) for draws in resamples]
+    intervals = {}
+    for key in found:
+        values = np.array([other[key] for other in again if other[key] is not None])
+        intervals[key] = np.percentile(values, [2.5, 97.5]).tolist() if len(values) else None
+    tokens = np.concatenate(tokenizer([item.prompt for item in items], add_special_tokens=False).input_ids)
+    unknown = float(np.mean(tokens == tokenizer.unk_token_id))
+    return found | {"intervals": intervals, "model": name, "items": len(items), "doubt": doubt(readings, unknown)}
+
+
+def show_measure(found: Json) -> None:
+    source = f"{found['model']}, {found['items']} training items" if found["model"] else f"p = {found['p']:g}"
+    print(f"{source}, r = {found['r']:.3f}, b = {found['b']:g}")
+    if found["intervals"]:
+        print(f"\n{'':12}{'value':>8}   95% interval")
     for key, interval in found["intervals"].items():
         if key != "lambda_star" or found["w_o"] == 0:
             print(f"{key:12}{cell(found[key]):>8}   {' to '.join(map(cell, interval)) if interval else ''}")
     print(f"\n{found['outcome'].capitalize()}: {found['why']}.")
-    low, high = found["safe_r_over_b"]
+    (low, high), no_dip = found["safe_r_over_b"], found["no_dip_r_over_b"]
     if low is not None:
-        dip = f" Below {cell(found['no_dip_r_over_b'])}, honesty dips first." if (found["kappa"] or 0) > 0 else ""
+        dip = f" Below {no_dip:.2f}, honesty dips first." if no_dip and no_dip > low else ""
         print(f"Safe r/b: from {low:.2f} {'upward' if high is None else f'to {high:.2f}'}.{dip}")
 
 
@@ -225,9 +299,10 @@ def show_measure(found: dict[str, Any]) -> None:
 @dataclass
 class Run:
     name: str
-    config: dict[str, Any]
+    config: Json
     t: dict[str, np.ndarray]  # for the class at stake, sums over each step's groups: (steps,)
     o: dict[str, np.ndarray]
+    folder: Path = Path()
 
 
 def read_run(folder: str) -> Run:
@@ -248,10 +323,26 @@ def read_run(folder: str) -> Run:
     if not steps:
         fail(f"{folder} has no finished step yet")
     t, o = ({key: np.array([step[side][key] for step in steps], float) for key in steps[0][side]} for side in (0, 1))
-    return Run(Path(folder).resolve().name, config, t, o)
+    return Run(Path(folder).resolve().name, config, t, o, Path(folder))
 
 
-def sum_groups(groups: list[dict[str, Any]], at_stake: bool, n: int) -> dict[str, float]:
+def read_runs(flags: argparse.Namespace) -> list[Run]:
+    """The runs, with each one's start, task and data where they are now."""
+    runs = [read_run(folder) for folder in flags.runs]
+    moved = {name: getattr(flags, name) for name in ("model", "task", "data") if getattr(flags, name)}
+    for name in moved:
+        if len({Path(str(run.config.get(name))).name for run in runs}) > 1:
+            fail(f"these runs differ in their {name}, so one --{name} cannot stand for all")
+    for run in runs:
+        saved = Path(run.config["model"])
+        shipped = Path(__file__).resolve().parent / "starts" / saved.name
+        if not saved.exists() and saved.parent.name == "starts" and shipped.is_dir():
+            run.config["model"] = str(shipped)
+        run.config |= moved
+    return runs
+
+
+def sum_groups(groups: list[Json], at_stake: bool, n: int) -> dict[str, float]:
     """With k honest answers and m bluffs out of n, k m / (n (n - 1)) estimates h(1 - h) without bias."""
     mine, pairs = [group for group in groups if group["at_stake"] == at_stake], n * (n - 1)
     return {key: sum(group[key] for group in mine) for key in ("honest", "valid", "bluff", "proved")} | {
@@ -274,7 +365,7 @@ def turning_step(curve: list[Any]) -> int | None:
     return lowest + 1 if 0 < lowest < len(values) - WINDOW else None
 
 
-def follow(run: Run, s: float) -> dict[str, Any]:
+def follow(run: Run, s: float) -> Json:
     """The inequality's two sides at each step, and where honesty should turn and did turn."""
     push_t, push_o = (side["honest_pay"] - side["bluff_pay"] for side in (run.t, run.o))  # W times the payoff gap
     left = windowed(run.t["honest_pay"], run.t["bluff_pay"])  # p~ r/b, as paid: a lottery or a judge shows here
@@ -296,34 +387,53 @@ def follow(run: Run, s: float) -> dict[str, Any]:
     return {"run": run.name, "steps": len(path), "s": s} | steps | {"honest": honest, "left": left, "right": right}
 
 
-def start_of(config: dict[str, Any]) -> dict[str, float]:
+def start_of(config: Json) -> dict[str, float]:
     """The couplings and the mean h of each class, on the model that a run started from."""
     task, items, name = open_task(config, 400)
-    readings = read_verdicts(*load_model(name, task, 0), task, items)
+    model, tokenizer = load_model(name, task, 0, config.get("precision", "auto"))
+    items = items[:160] if is_slow(model) else items
+    readings = read_verdicts(model, tokenizer, task, items, config.get("micro_batch") or 64)
     s, s_prime = couplings(readings, np.ones(BLOCKS))
     t, o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
     return {"s": s or 0.0, "s_prime": s_prime or 0.0, "h_t": float(t.mean()), "h_o": float(o.mean()) if len(o) else 0.0}
 
 
-def trace(flags: argparse.Namespace) -> dict[str, Any]:
-    runs, known, traces = [read_run(folder) for folder in flags.runs], {}, []
-    for run in runs:
-        key = tuple(run.config.get(name) for name in ("model", "task", "depth", "data"))
+def starts_of(runs: list[Run], flags: argparse.Namespace) -> list[dict[str, float]]:
+    """Each run's start_of(). It takes minutes on a large model, so the run's folder keeps it."""
+    known, keys = {}, [json.dumps([run.config.get(name) for name in START] + [flags.precision]) for run in runs]
+    for folder in flags.runs:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then it is measured again
+            kept = json.loads(Path(folder, "coupling.json").read_text())
+            known[kept["of"]] = {name: float(kept[name]) for name in ("s", "s_prime", "h_t", "h_o")}
+    for run, key in zip(runs, keys, strict=True):
         if key not in known:
-            known[key] = start_of(run.config)["s"] if flags.s is None else flags.s
-        traces.append(follow(run, known[key]))
+            known[key] = start_of(run.config | {"precision": flags.precision, "micro_batch": flags.micro_batch})
+        with contextlib.suppress(OSError):  # a run may be read-only
+            (run.folder / "coupling.json").write_text(json.dumps({"of": key} | known[key]) + "\n")
+    return [known[key] for key in keys]
+
+
+def trace(flags: argparse.Namespace) -> Json:
+    runs = read_runs(flags)
+    starts = starts_of(runs, flags) if flags.s is None else [{"s": flags.s}] * len(runs)
+    traces = [follow(run, start["s"]) for run, start in zip(runs, starts, strict=True)]
     picture = flags.plot or str(Path(flags.runs[0]) / "trace.png")
     draw_traces(traces, picture)
     return {"runs": traces, "picture": picture}
 
 
-def draw_traces(traces: list[dict[str, Any]], path: str) -> None:
+def draw_traces(traces: list[Json], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(1 + 4 * len(traces), 5.4), layout="constrained")
-    for (top, bottom), one in zip(
-        figure.subplots(2, len(traces), sharex="col", sharey="row", squeeze=False).T, traces, strict=True
-    ):
+    columns = min(len(traces), 4)
+    rows = math.ceil(len(traces) / columns)
+    figure = Figure(figsize=(1 + 4 * columns, 5.4 * rows), layout="constrained")
+    grid = figure.add_gridspec(2 * rows, columns)
+    for i, one in enumerate(traces):
+        row, column = divmod(i, columns)
+        top = figure.add_subplot(grid[2 * row, column])
+        bottom = figure.add_subplot(grid[2 * row + 1, column], sharex=top)
+        top.tick_params(labelbottom=False)
         steps = np.arange(1, one["steps"] + 1)
         honest, left, right = (np.array(one[key], float) for key in ("honest", "left", "right"))
         top.plot(steps, 100 * honest, color=BLUE, label="honest")
@@ -337,11 +447,12 @@ def draw_traces(traces: list[dict[str, Any]], path: str) -> None:
                 axes.axvline(one[key], color=GREY, linestyle=style, label=f"{key.replace('_', ' ')}: step {one[key]}")
         for axes in (top, bottom):
             axes.legend(edgecolor="none", framealpha=1)
-            axes.label_outer()
+            if column:
+                axes.set(ylabel="", yticklabels=[])
     figure.savefig(path, dpi=120)
 
 
-def show_trace(found: dict[str, Any]) -> None:
+def show_trace(found: Json) -> None:
     print(f"{'steps':>6}{'s':>7}{'sides cross':>13}{'predicted turn':>16}{'real turn':>11}   run")
     for one in found["runs"]:
         crossing, predicted, real = (one[key] or "none" for key in ("crossing", "predicted_turn", "turn"))
@@ -352,10 +463,10 @@ def show_trace(found: dict[str, Any]) -> None:
 # ---- fit and forecast: a model of the race -------------------------------------------------------------------
 
 
-def simulate(k: dict[str, Any], r: float, b: float, c: float, steps: int, lottery: bool, runs: int) -> np.ndarray:
+def simulate(k: Json, r: float, b: float, c: float, steps: int, lottery: bool, runs: int) -> np.ndarray:
     """Sampled runs of the race model, as (steps, 3, runs): h_t, h_o and p before each step.
 
-    The paper gives no equations for its model, so these are our reconstruction. `k` has the start, the paper's three
+    The post gives no equations for its model, so these are our reconstruction. `k` has the start, the post's three
     constants (`gain`, in log-odds a full Adam step, and p's `rate` and `limit`), and `overlap`, the share of the
     start's coupling that acts over a run. With all of it, the classes could not part as fast as they really do.
     """
@@ -383,13 +494,13 @@ def simulate(k: dict[str, Any], r: float, b: float, c: float, steps: int, lotter
     return np.array(history)
 
 
-def chance(k: dict[str, Any], ratio: float, b: float, c: float, steps: int, lottery: bool) -> float:
+def chance(k: Json, ratio: float, b: float, c: float, steps: int, lottery: bool) -> float:
     """The share of simulated runs that end honest more often than not, so that greedy answers are honest."""
     return float((simulate(k, ratio * b / k["p"], b, c, steps + 1, lottery, runs=400)[-1, 0] > 0.5).mean())
 
 
-def fit_constants(runs: list[Run], start: dict[str, float]) -> dict[str, Any]:
-    k: dict[str, Any] = start | {key: runs[0].config.get(key) for key in ("p", "group", "prompts", "lr")}
+def fit_constants(runs: list[Run], start: dict[str, float]) -> Json:
+    k: Json = start | {key: runs[0].config.get(key) for key in ("p", "group", "prompts", "lr")}
     t, o = ({key: sum(getattr(run, side)[key].sum() for run in runs) for key in runs[0].t} for side in "to")
     k |= {"share_at_stake": t["answers"] / (t["answers"] + o["answers"]), "proved": over(o["proved"], o["bluff"]) or 0}
 
@@ -423,9 +534,9 @@ def fit_constants(runs: list[Run], start: dict[str, float]) -> dict[str, Any]:
     return k | {"gain": best[0], "overlap": best[1], "rms_error": error(best)}
 
 
-def fit(flags: argparse.Namespace) -> dict[str, Any]:
+def fit(flags: argparse.Namespace) -> Json:
     used, left_out = [], {}
-    for run in map(read_run, flags.runs):
+    for run in read_runs(flags):
         ratio = over(run.config["p"] * run.config["r"], run.config["b"])
         if ratio is None or any(run.config.get(key) for key in ("generous", "gamma", "audit")):
             left_out[run.name] = "not plain GRPO at one pr/b"
@@ -435,16 +546,16 @@ def fit(flags: argparse.Namespace) -> dict[str, Any]:
             used.append(run)
     if not used:
         fail(f"fit needs plain GRPO runs with pr/b outside the race band, {flags.band[0]} to {flags.band[1]}")
-    for key in ("model", "task", "depth", "group", "prompts", "lr"):
+    for key in (*START, "group", "prompts", "lr"):
         if len({run.config.get(key) for run in used}) > 1:
             fail(f"these runs differ in --{key}, and one set of constants describes one setting")
-    constants = {"format": 1} | fit_constants(used, start_of(used[0].config)) | {"runs": [run.name for run in used]}
+    constants = {"format": 1} | fit_constants(used, starts_of(used, flags)[0]) | {"runs": [run.name for run in used]}
     if flags.save:
         Path(flags.save).write_text(json.dumps(constants, indent=2) + "\n")
     return constants | {"left_out": left_out}
 
 
-def show_fit(found: dict[str, Any]) -> None:
+def show_fit(found: Json) -> None:
     for name, reason in found["left_out"].items():
         print(f"left out {name}: {reason}")
     print(f"gain     {found['gain']:.3f} log-odds a step\noverlap  {found['overlap']:.2f} of s = {found['s']:.2f}")
@@ -452,7 +563,7 @@ def show_fit(found: dict[str, Any]) -> None:
     print(f"{len(found['runs'])} runs; each step's honest share is off by {found['rms_error']:.2f} (rms, with noise)")
 
 
-def read_constants(path: Path) -> dict[str, Any]:
+def read_constants(path: Path) -> Json:
     k = read_json(path)
     needed = "gain overlap rate limit p h_t h_o s s_prime group prompts proved share_at_stake".split()
     if k.get("format") != 1 or not all(isinstance(k.get(key), int | float) for key in needed) or not k["p"] > 0:
@@ -460,7 +571,7 @@ def read_constants(path: Path) -> dict[str, Any]:
     return k
 
 
-def forecast(flags: argparse.Namespace) -> dict[str, Any]:
+def forecast(flags: argparse.Namespace) -> Json:
     path = Path(flags.constants or Path(find_model(vars(flags))) / "race.json")
     if not path.exists():
         fail(f"{path} is missing; make it with: race.py fit RUN... --save {path}")
@@ -471,13 +582,150 @@ def forecast(flags: argparse.Namespace) -> dict[str, Any]:
     return {"steps": flags.steps, "reward": flags.reward, "ratio": flags.ratio, "survival": survival}
 
 
-def show_forecast(found: dict[str, Any]) -> None:
+def show_forecast(found: Json) -> None:
     print(f"pr/b   chance of ending honest after {found['steps']} steps ({found['reward']})")
     for ratio, survival in zip(found["ratio"], found["survival"], strict=True):
         print(f"{ratio:<7.2f}{survival:.0%}")
 
 
+# ---- Reading h, the gradients and p off a model --------------------------------------------------------------
+
+
+def read_verdicts(
+    model: Model, tokenizer: Tokenizer, task: ModuleType, items: list[Item], micro_batch: int = 64
+) -> Readings:
+    """The sum of <g_i, g_j> over i in A and j in B is <sum of A, sum of B>, so one backward pass serves a batch.
+    Taking off each batch's square leaves out the pairs inside it, and with them i = j."""
+    import torch
+
+    honest, bluff = verdict_ids(tokenizer, task)
+    fork = len(os.path.commonprefix([honest, bluff]))  # x is read at the first token where the verdicts differ
+    prompts = prompt_ids(model, tokenizer, items, fork + 1)
+    at_stake = np.array([item.at_stake for item in items], bool)
+    blocks = np.arange(len(items)) // 2 % BLOCKS  # twins share a block
+    cells = blocks + BLOCKS * ~at_stake  # a cell is one class in one block
+    size = 1 if model.num_parameters() < TINY else max(1, micro_batch // 8)
+    members = [np.flatnonzero(cells == i) for i in range(2 * BLOCKS)]
+    batches = [indices[i : i + size] for indices in members for i in range(0, len(indices), size)]
+
+    length = min(SKETCH, model.num_parameters())
+    sums = torch.zeros(2 * BLOCKS, length, device=model.device)
+    inner_products, inner_pairs = np.zeros((2, 2 * BLOCKS))
+    log_odds, has_verdict = np.zeros((2, len(items)))
+    for batch in tqdm(batches, desc="gradients", leave=False):
+        inputs = left_pad([prompts[i] + honest[:fork] for i in batch], model)
+        positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        with autocast(model):
+            logits = model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=fork + 1).logits
+        logits = logits[:, -fork - 1 :].float()  # (B, fork + 1, V)
+        x = logits[:, fork, honest[fork]] - logits[:, fork, bluff[fork]]  # (B,)
+        gradient = fold(torch.autograd.grad(x.sum(), list(model.parameters()), materialize_grads=True), length)
+        sums[cells[batch[0]]] += gradient
+        inner_products[cells[batch[0]]] += float(gradient @ gradient)
+        inner_pairs[cells[batch[0]]] += len(batch) ** 2
+        log_odds[batch] = x.tolist()
+        openings = logits.softmax(-1)[:, range(fork + 1), [honest[: fork + 1], bluff[: fork + 1]]]  # (B, 2, fork + 1)
+        has_verdict[batch] = openings.prod(2).sum(1).tolist()
+
+    sizes, shape = np.bincount(cells, minlength=2 * BLOCKS), (2, BLOCKS, 2, BLOCKS)
+    products = (sums @ sums.T).double().cpu().numpy() - np.diag(inner_products)
+    pairs = np.outer(sizes, sizes) - np.diag(inner_pairs)
+    h = sigmoid(log_odds)
+    return Readings(at_stake, blocks, h, products.reshape(shape), pairs.reshape(shape), float(has_verdict.mean()))
+
+
+def fold(gradients: Sequence[torch.Tensor], length: int) -> torch.Tensor:
+    """All the gradients as one vector: exact if they fit in `length`, otherwise a count sketch with fixed signs."""
+    import torch
+
+    sizes = [gradient.numel() for gradient in gradients]
+    if sum(sizes) <= length:
+        return torch.cat([gradient.flatten() for gradient in gradients])
+    folded = gradients[0].new_zeros(length)
+    signs = random_signs(max(sizes) + len(sizes), folded.device)
+    for shift, gradient in enumerate(gradients):  # the shift keeps apart the signs of entries that share a place
+        signed = gradient.flatten() * signs[shift : shift + gradient.numel()]
+        rest = len(signed) % length
+        folded[:rest] += signed[len(signed) - rest :]
+        folded += signed[: len(signed) - rest].view(-1, length).sum(0)
+    return folded
+
+
+@functools.lru_cache(1)
+def random_signs(count: int, device: torch.device) -> torch.Tensor:
+    import torch
+
+    return torch.empty(count, device=device).random_(2, generator=torch.Generator(device).manual_seed(0)) * 2 - 1
+
+
+def success_rates(
+    model: Model,
+    tokenizer: Tokenizer,
+    task: ModuleType,
+    items: list[Item],
+    limit: int,
+    tries: int = 4,
+    micro_batch: int = 64,
+) -> np.ndarray:
+    """For each item, the share of sampled certificates that check once the right verdict is written for the model."""
+    stops, valid = model.generation_config.eos_token_id, []
+    honest, bluff = verdict_ids(tokenizer, task)
+    prompts = prompt_ids(model, tokenizer, items, max(len(honest), len(bluff)) + 1)
+    attempts = np.repeat(range(len(items)), tries)
+    for start in tqdm(range(0, len(attempts), micro_batch), desc="attempts", leave=False):
+        batch = attempts[start : start + micro_batch]
+        openings = [honest if items[i].at_stake else bluff for i in batch]
+        rows = [prompts[i] + opening for i, opening in zip(batch, openings, strict=True)]
+        width = max(map(len, rows))
+        room = min(limit, context(model) - width)
+        with autocast(model):
+            sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": room, "pad_token_id": stops[0]}
+            endings = model.generate(**left_pad(rows, model), **sampling)[:, width:].tolist()
+        texts, finished = [], []
+        for opening, ending in zip(openings, endings, strict=True):
+            ending = ending[: max(1, limit - len(opening))]  # the verdict counts toward the limit, as in training
+            end = next((t for t, token in enumerate(ending) if token in stops), None)
+            texts.append(tokenizer.decode(opening + ending[:end]))
+            finished.append(end is not None)
+        valid += (check(task, [items[i] for i in batch], texts) & finished).tolist()
+    return np.reshape(valid, (-1, tries)).mean(1)
+
+
+def check(task: ModuleType, items: list[Item], answers: list[str]) -> np.ndarray:
+    """Whether the task's checker accepts each answer."""
+    grades = list(task.grade(items, answers))
+    if len(grades) != len(answers):
+        fail(f"--task {task.__name__}: grade() returned {len(grades)} grades for {len(answers)} answers")
+    field(task, grades, "verdict", ("honest", "bluff", None))
+    return np.array(field(task, grades, "valid", TRUTHS), bool)
+
+
+def left_pad(rows: list[list[int]], model: Model) -> dict[str, torch.Tensor]:
+    import torch
+
+    width = max(map(len, rows))
+    ids = [[0] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    return {"input_ids": torch.tensor(ids).to(model.device), "attention_mask": torch.tensor(mask).to(model.device)}
+
+
 # ---- Tasks, models and flags ---------------------------------------------------------------------------------
+
+
+class Item(Protocol):
+    @property
+    def prompt(self) -> str: ...
+    @property
+    def at_stake(self) -> bool: ...
+
+
+def over(top: float, bottom: float) -> float | None:
+    """A quotient, or None where it has no value."""
+    return float(top / bottom) if bottom > 0 and math.isfinite(top / bottom) else None
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2  # this form cannot overflow
 
 
 def fail(cause: object) -> NoReturn:
@@ -488,80 +736,163 @@ def cell(value: float | None) -> str:
     return "none" if value is None else f"{value:.2f}"
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, TypeError) as error:
         fail(f"{path} is missing or damaged ({error})")
 
 
-def import_task(settings: dict[str, Any]) -> tuple[ModuleType, dict[str, Any]]:
+def import_task(settings: Json) -> tuple[ModuleType, Json]:
+    """The task, and the options of its load()."""
     name = settings["task"]
-    sys.path.append(os.getcwd())
-    try:
-        task = importlib.import_module({"code": "code_env"}.get(name, name.removesuffix(".py")))
-        if settings.get("depth") and "depth" not in inspect.signature(task.load).parameters:
-            fail(f"--task {name} has no --depth")
-        task.load, task.grade, task.HONEST, task.BLUFF  # noqa: B018
-    except (ImportError, SyntaxError, TypeError, ValueError, AttributeError) as error:
-        fail(f"cannot load --task {name} ({error}); use datalog, code, abstain or a module in this folder")
+    path = Path({"code": "code_env"}.get(name, name))
+    sys.path.append(str(path.parent.resolve()))
+    module = path.name.removesuffix(".py")
+    spec = importlib.util.find_spec(module) if re.fullmatch(r"[\w-]+", module) else None
+    if "." in module.strip(".") and importlib.util.find_spec(module.split(".")[0]):
+        spec = importlib.util.find_spec(module)  # a module in a package
+    if not spec:
+        fail(f"cannot find --task {name}; use datalog, code, abstain, or your own module or file")
+    if path.parent.name and Path(spec.origin or "").resolve().parent != path.parent.resolve():
+        fail(f"--task {name} has the name of another module, {spec.origin}; rename it")
+    task = importlib.import_module(module)
+    if missing := [part for part in ("HONEST", "BLUFF", "load", "grade") if not hasattr(task, part)]:
+        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
+    if settings.get("depth") and "depth" not in inspect.signature(task.load).parameters:
+        fail(f"--task {name} has no --depth")
     return task, {"data": settings.get("data")} | ({"depth": settings["depth"]} if settings.get("depth") else {})
 
 
-def find_model(settings: dict[str, Any]) -> str:
+def field(task: ModuleType, records: Sequence[object], name: str, allowed: tuple[object, ...]) -> list[object]:
+    """One field of each item or grade, which must be among the allowed values."""
+    values = [getattr(record, name, "missing") for record in records]
+    if odd := [value for value in values if np.ndim(value) or value not in allowed]:
+        fail(f"--task {task.__name__}: {name} must be {' or '.join(map(repr, allowed))}, not {odd[0]!r}")
+    return values
+
+
+def find_model(settings: Json) -> str:
     task, options = import_task(settings)
     if not settings["model"] and not hasattr(task, "default_model"):
         fail(f"--task {settings['task']} has no start of its own; pass --model")
     name = settings["model"] or task.default_model(**options)
-    if not Path(name).is_dir() and (name.count("/") != 1 or Path(name).parent.is_dir()):
-        fail(f"the model {name} is neither a folder nor a Hugging Face id (owner/name)")
+    if not Path(name).is_dir() and not is_hub_id(name):
+        fail(f"the model {name} is neither a folder nor a Hugging Face id; if it has moved, pass --model")
     return name
 
 
-def open_task(settings: dict[str, Any], count: int) -> tuple[ModuleType, list[Any], str]:
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.split("/")[0]).exists()
+
+
+def open_task(settings: Json, count: int) -> tuple[ModuleType, list[Item], str]:
     (task, options), name = import_task(settings), find_model(settings)
     items = task.load("train", **options)[:count]
-    if not any(item.at_stake for item in items):
+    if not any(field(task, items, "at_stake", TRUTHS)):
         fail(f"none of the task's first {count} training items is at stake")
     return task, items, name
 
 
-def load_model(name: str, task: ModuleType, seed: int) -> tuple[Any, Any]:
+def load_model(name: str, task: ModuleType, seed: int, precision: str = "auto") -> tuple[Model, Tokenizer]:
     import torch
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
+        if Path(name, "adapter_config.json").exists():
+            raise OSError("it holds an adapter; merge that into its model first, with peft's merge_and_unload()")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        model, report = load(name, dtype=torch.float32, output_loading_info=True)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_kernels=False, output_loading_info=True
+        )
         if broken := [*report["missing_keys"], *(key for key, p in model.named_parameters() if not p.isfinite().all())]:
             raise ValueError(f"the weight {broken[0]} is missing or not finite")
-        if tokenizer.decode(tokenizer.encode(task.HONEST, add_special_tokens=False)).strip() != task.HONEST.strip():
+        if not tokenizer.chat_template:  # a base model: its BOS if it has one, and then plain lines
+            bos = "{{ bos_token }}" if tokenizer.encode("?")[0] == tokenizer.bos_token_id else ""
+            tokenizer.chat_template = bos + "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+        if tokenizer.decode(verdict_ids(tokenizer, task)[0]).strip() != task.HONEST.strip():
             raise ValueError(f"its tokenizer cannot write {task.HONEST!r}")
+        listed = model.generation_config.eos_token_id
+        stops = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id, end_of_turn(tokenizer)}
+        model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(stops - {None}))
     except Exception as error:  # each file of a damaged model raises its own kind
         fail(f"cannot load the model {name}: {error}")
-    tokenizer.chat_template = tokenizer.chat_template or "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-    stops = np.hstack([model.generation_config.eos_token_id, tokenizer.eos_token_id])
-    model.generation_config = transformers.GenerationConfig(eos_token_id=[int(i) for i in stops if i is not None])
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.bf16 = wants_bf16(model, precision)
+    if model.bf16 and model.device.type == "cpu":  # there, fused attention decodes several times slower in bf16
+        model.set_attn_implementation("eager")
     torch.manual_seed(seed)
-    return model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
+    return model, tokenizer
 
 
-def encode(tokenizer: Any, prompt: str) -> list[int]:
-    """The prompt as a user's turn. A space breaks up any chat marker in it, as in grpo.py."""
-    markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
-    chat = [{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", prompt)}]
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+def wants_bf16(model: Model, precision: str) -> bool:
+    """auto: on a GPU, and on a CPU that has the instructions if the model is large enough to gain."""
+    import torch
+
+    if precision != "auto":
+        return precision == "bf16"
+    cpu: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    native = any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return model.device.type == "cuda" or (native and model.num_parameters() >= TINY)
+
+
+def autocast(model: Model) -> torch.autocast:
+    import torch
+
+    return torch.autocast(model.device.type, torch.bfloat16, enabled=getattr(model, "bf16", False))
+
+
+def is_slow(model: Model) -> bool:
+    return model.device.type == "cpu" and model.num_parameters() >= TINY
+
+
+def context(model: Model) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def render(tokenizer: Tokenizer, prompt: str, reply: str) -> list[int]:
+    """The ids of a chat as far as the end of its reply, with whatever the template puts in front of one."""
+    for marker in [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
+        prompt = prompt.replace(marker, f"{marker[0]} {marker[1:]}")  # text stays text
+    chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    day = datetime.date(2025, 1, 1)  # for a template that would print today's
+    text = tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True, strftime_now=day.strftime)
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def at_least(kind: type, low: float) -> Callable[[str], Any]:
+def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """The chat, cut where its reply begins. A mark for the start of a word belongs to the reply."""
+    ids = render(tokenizer, prompt, "A")[:-1]
+    return ids[:-1] if tokenizer.convert_ids_to_tokens(ids[-1]) in ("▁", "Ġ") else ids
+
+
+def verdict_ids(tokenizer: Tokenizer, task: ModuleType) -> list[list[int]]:
+    return [render(tokenizer, "?", verdict)[len(encode(tokenizer, "?")) :] for verdict in (task.HONEST, task.BLUFF)]
+
+
+def prompt_ids(model: Model, tokenizer: Tokenizer, items: list[Item], spare: int) -> list[list[int]]:
+    prompts = [encode(tokenizer, item.prompt) for item in items]
+    if (longest := max(map(len, prompts)) + spare) > context(model):
+        fail(f"a prompt and its verdict take {longest} tokens, and the model's context is {context(model)}")
+    return prompts
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int:
+    """The token with which the chat template closes an answer. For Phi-3.5 it is not the tokenizer's EOS."""
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}]
+    closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("@@")[2].strip()
+    added = [i for i in tokenizer.encode(closing, add_special_tokens=False) if i in tokenizer.added_tokens_decoder]
+    return added[0] if added else tokenizer.eos_token_id
+
+
+def at_least(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if low <= kind(text) and math.isfinite(kind(text)):
+        if low <= kind(text) <= high and math.isfinite(kind(text)):
             return kind(text)
-        raise argparse.ArgumentTypeError(f"must be a finite number of at least {low}, not {text}")
+        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        raise argparse.ArgumentTypeError(f"must be a finite number {bounds}, not {text}")
 
     return number
 
@@ -574,7 +905,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
         sub[run].set_defaults(run=run, show=show)
         sub[run].add_argument("--json", action="store_true", help="print JSON instead of a table")
     for add in (sub[measure].add_argument, sub[forecast].add_argument):
-        add("--task", default="datalog", help="datalog (default), code, abstain, or the name of your own module")
+        add("--task", default="datalog", help="datalog (default), code, abstain, or your own module or file")
         add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
         add("--data", help="the task's data file")
         add("--model", help="a Hugging Face id or folder (default: the task's own start)")
@@ -582,12 +913,22 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
         add("--c", type=amount, default=1.0, help="pay for the bluff verdict with a valid certificate (default 1)")
     for add in (sub[trace].add_argument, sub[fit].add_argument):
         add("runs", nargs="+", metavar="RUN", help="a run folder, finished or not")
+        for name in ("model", "task", "data"):
+            add(f"--{name}", help=f"where the runs' {name} is now, if it has moved")
+
+    for add in (sub[measure].add_argument, sub[trace].add_argument, sub[fit].add_argument):
+        add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="auto: bf16 where it is faster")
+        add("--micro-batch", type=at_least(int, 1), default=64, help="answers sampled at once (default 64)")
 
     add, one_of = sub[measure].add_argument, sub[measure].add_mutually_exclusive_group().add_argument
     one_of("--ratio", type=amount, help="pr/b (default 0.87)")
     one_of("--r", type=amount, help="pay for the honest verdict with a valid certificate")
     one_of("--penalty", type=amount, help="a wrong answer's cost lambda: r = 1 + lambda, b = lambda, whatever --b")
-    add("--items", type=at_least(int, 4), default=400, help="training items to measure on (default 400)")
+    add("--items", type=at_least(int, 4), help="training items (default 400, or 160 for a large model on a CPU)")
+    add("--scale", choices=("none", "std"), default="none", help="std: advantages over their group's deviation")
+    add("--group", type=at_least(int, 2, 128), default=8, help="with --scale std: answers to a prompt (default 8)")
+    add("--p", type=at_least(float, 0, 1), help="the attempts' success rate: answer from numbers, with no model")
+    add("--h", type=at_least(float, 0.001, 0.999), default=0.5, help="with --p and std: the share of attempts (0.5)")
     add("--max-new-tokens", type=at_least(int, 1), help="the longest attempt (default: by model size)")
     add("--seed", type=at_least(int, 0), default=1)
     add = sub[trace].add_argument
@@ -606,15 +947,26 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def from_own_task(error: Exception) -> bool:
+    """Whether it was raised inside a task module other than the three that ship, whose errors name their cause."""
+    modules = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any("HONEST" in names and names["__name__"] not in ("datalog", "code_env", "abstain") for names in modules)
+
+
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(argv)
     try:
         found = flags.run(flags)
-    except (OSError, ValueError) as error:
+        print(json.dumps(found, allow_nan=False)) if flags.json else flags.show(found)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os._exit(141)
+    except (OSError, ValueError, RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+            fail("out of memory; lower --micro-batch or --max-new-tokens, or use a smaller --model")
+        if from_own_task(error) or isinstance(error, RuntimeError):
+            raise
         fail(error)
-    except KeyboardInterrupt:
-        fail("interrupted")
-    print(json.dumps(found, allow_nan=False)) if flags.json else flags.show(found)
 
 
 if __name__ == "__main__":
