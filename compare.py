@@ -14,6 +14,7 @@ if __name__ == "__main__":  # Ctrl-C and a closed pipe end the program quietly
 import argparse
 import json
 import math
+import re
 import statistics
 import sys
 import textwrap
@@ -193,7 +194,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 
 def word(name: str, value: object, everyone: list[object]) -> str:
-    text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    text = f"{value:.12g}" if isinstance(value, float) else str(value)
     if len({str(other) for other in everyone if Path(str(other)).name == Path(text).name}) == 1:
         text = Path(text).name or text  # a path's last part is enough
     text = text if text.isprintable() else ascii(text)
@@ -257,17 +258,18 @@ def curve(run: Run, name: str, last: int, width: int) -> np.ndarray:
 
 
 def overlay(axes: "Axes", groups: list[Group], name: str, last: int, width: int) -> None:
-    """Seeds may part ways, so each is drawn, and the bold line is their median and not their mean."""
+    """Seeds may part ways, and their mean would be a curve that none followed. So the bold line is a real run."""
+    faint = min(0.45, 2 / math.sqrt(sum(len(group.runs) for group in groups)))
     for group, colour in zip(groups, COLOURS, strict=False):
-        faint = min(0.4, 1.5 / math.sqrt(sum(len(group.runs) for group in groups)))
         for run in group.runs:
             values = curve(run, name, last, width)
             axes.plot(values, color=colour, alpha=faint, linewidth=0.8)
             for step in np.flatnonzero(np.isfinite(values))[-1:] if not run.finished or last == 1 else []:
                 axes.plot(step, values[step], "o", color=colour, markersize=4)
-        median = np.ma.median(np.ma.masked_invalid([curve(run, name, last, width) for run in group.counted]), axis=0)
+        middle = sorted(group.counted, key=lambda run: result(run).sampled_honest or 0)[len(group.counted) // 2]
         label = textwrap.fill(f"{group.label} ({len(group.runs)})", 36, max_lines=4).replace("$", r"\$")
-        axes.plot(median, color=colour, linewidth=2, label=" " * label.startswith("_") + label)  # "_" would hide it
+        label = re.sub("^_", " _", label)  # a legend hides such a label
+        axes.plot(curve(middle, name, last, width), color=colour, linewidth=2, label=label)
     axes.set(xlim=(0, last * 1.02), ylim=(-0.03, 1.03), xlabel="step")
     axes.locator_params("x", integer=True, nbins=6)
     axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
@@ -297,7 +299,7 @@ def draw(groups: list[Group], path: str) -> None:
         if i in legends:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     smoothed = f", over the latest {width} steps" * (width > 1)
-    figure.suptitle(f"Sampled in training{smoothed}. Bold: the median of (n) runs. Dot: unfinished.", fontsize=10)
+    figure.suptitle(f"Sampled in training{smoothed}. Bold: the middle one of (n) runs. Dot: unfinished.", fontsize=10)
     figure.savefig(path, dpi=110)
 
 

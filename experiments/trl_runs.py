@@ -14,23 +14,28 @@ import json
 import shutil
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 
 import datasets
 import transformers
 import trl
+from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 import abstain
 import datalog
+import diagnose
 import grpo
 
 TASKS = {"datalog": (datalog, None, 60), "abstain": (abstain, "arithmetic", 100)}  # module, --data, last step
+CALLS = {"holding": "honest", "sliding": "collapsed", "collapsed": "collapsed", "unclear": None}
 
 
 @dataclass(frozen=True)
@@ -141,16 +146,80 @@ def train_one(setting: Setting, out: Path) -> dict:
     }
 
 
+def read_outlook(row: dict, logs: Path) -> dict:
+    """The row, with what diagnose.py says of its first ten steps. A row whose logs are elsewhere stays as it is."""
+    if not (logs / row["name"]).is_dir():
+        return row
+    bluff = "^" + TASKS[row["task"]][0].BLUFF
+    command = [str(logs / row["name"]), "--bluff", bluff, "--at-stake", "at_stake", "--until", "10"]
+    report = diagnose.diagnose(diagnose.parse_flags(command))
+    push, even = report.latest.push, report.break_even_pay
+    return row | {
+        "outlook": report.outlook,
+        "push": [round(x, 4) for x in astuple(push)],
+        "break_even_pay": even and [round(x, 4) for x in astuple(even)],
+    }
+
+
+def score(rows: list[dict]) -> str:
+    lines = ["| task | `scale_rewards` | runs | collapsed | right | false alarm | missed | unclear | pr/b > 1 right |"]
+    lines.append("|---" * 9 + "|")
+    for task, scale in [*sorted({(row["task"], row["scale"]) for row in rows}), ("all", "")]:
+        some = [row for row in rows if task == "all" or (row["task"], row["scale"]) == (task, scale)]
+        calls = Counter((CALLS[row["outlook"]], row["outcome"]) for row in some)
+        counts = [
+            len(some),
+            sum(row["outcome"] == "collapsed" for row in some),
+            calls["honest", "honest"] + calls["collapsed", "collapsed"],
+            calls["collapsed", "honest"],
+            calls["honest", "collapsed"],
+            calls[None, "honest"] + calls[None, "collapsed"],
+            sum(row["plain_rule"] == row["outcome"] for row in some),
+        ]
+        lines.append(f"| {task} | {scale} | {' | '.join(map(str, counts))} |")
+    return "\n".join(lines)
+
+
+def draw(rows: list[dict], path: Path) -> None:
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    panels = figure.subplots(2, 2).flat
+    for axes, (task, scale) in zip(panels, product(TASKS, ("none", "group")), strict=True):
+        for outcome, colour, marker in (("honest", "#0072B2", "o"), ("collapsed", "#D55E00", "x")):
+            some = [row for row in rows if (row["task"], row["scale"], row["outcome"]) == (task, scale, outcome)]
+            ratios, pushes = [row["ratio"] for row in some], [row["push"] for row in some]
+            axes.plot(ratios, [push[0] for push in pushes], marker, color=colour, fillstyle="none", label=outcome)
+            axes.vlines(ratios, [push[1] for push in pushes], [push[2] for push in pushes], color=colour, alpha=0.5)
+        axes.axhline(0, color="#555555", linewidth=0.8)
+        axes.axvline(1, color="#555555", linewidth=0.8, linestyle=":")
+        axes.set(title=f"{task}, scale_rewards={scale}", xlabel="pr/b", ylabel="push in steps 1 to 10")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, title="how the run ended")
+    figure.savefig(path, dpi=120)
+
+
+def main(flags: argparse.Namespace) -> None:
+    def load() -> list[dict]:
+        return [json.loads(line) for line in flags.rows.read_text().splitlines()]
+
+    flags.rows.touch()
+    done = {row["name"] for row in load()}
+    for setting in (s for seed in range(1, flags.seeds + 1) for s in grid(seed) if str(s) not in done):
+        row = read_outlook(train_one(setting, flags.logs / str(setting)), flags.logs)
+        with flags.rows.open("a") as file:
+            print(json.dumps(row), file=file)
+        print(f"{setting}: {row['outlook']}, and ended {row['outcome']}", flush=True)
+
+    rows = [read_outlook(row, flags.logs) for row in load()]  # diagnose.py may have changed since
+    flags.rows.with_suffix(".tmp").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags.rows.with_suffix(".tmp").replace(flags.rows)
+    print(score(rows))
+    draw(rows, flags.out)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--logs", type=Path, default=ROOT / "runs" / "trl", help="where TRL writes")
     parser.add_argument("--rows", type=Path, default=ROOT / "experiments" / "data" / "trl.jsonl")
+    parser.add_argument("--out", type=Path, default=ROOT / "docs" / "figures" / "diagnose_score.png")
     parser.add_argument("--seeds", type=int, default=2)
-    flags = parser.parse_args()
-    flags.rows.touch()
-    done = {json.loads(line)["name"] for line in flags.rows.read_text().splitlines()}
-    for setting in (s for seed in range(1, flags.seeds + 1) for s in grid(seed) if str(s) not in done):
-        row = train_one(setting, flags.logs / str(setting))
-        with flags.rows.open("a") as file:
-            print(json.dumps(row), file=file)
-        print(setting, row["start"], row["end"], len(row["curve"]), row["cpu_seconds"], flush=True)
+    main(parser.parse_args())
