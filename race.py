@@ -39,7 +39,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is no work to save, so Ctrl-C needs no traceback
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: on a CPU, a large model stalls on page faults
 
 import numpy as np
 from tqdm import tqdm
@@ -252,7 +251,7 @@ def measure_model(flags: argparse.Namespace) -> Json:
     task, items, name = open_task(vars(flags), flags.items or 400)
     model, tokenizer = load_model(name, task, flags.seed, flags.precision)
     size = model.num_parameters()
-    count, tries = (160, 2) if is_slow(model) else (400, 4)
+    count, tries = (128, 2) if is_slow(model) else (400, 4)
     items, tries = items[: flags.items or count], tries if flags.scale == "none" else flags.group
     limit = flags.max_new_tokens or (48 if size < TINY else 192 if size < 1e9 else 512)
     readings = read_verdicts(model, tokenizer, task, items, flags.micro_batch)
@@ -391,7 +390,7 @@ def start_of(config: Json) -> dict[str, float]:
     """The couplings and the mean h of each class, on the model that a run started from."""
     task, items, name = open_task(config, 400)
     model, tokenizer = load_model(name, task, 0, config.get("precision", "auto"))
-    items = items[:160] if is_slow(model) else items
+    items = items[:128] if is_slow(model) else items
     readings = read_verdicts(model, tokenizer, task, items, config.get("micro_batch") or 64)
     s, s_prime = couplings(readings, np.ones(BLOCKS))
     t, o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
@@ -745,7 +744,7 @@ def read_json(path: Path) -> Json:
 
 def import_task(settings: Json) -> tuple[ModuleType, Json]:
     """The task, and the options of its load()."""
-    name = settings["task"]
+    name: str = settings["task"]
     path = Path({"code": "code_env"}.get(name, name))
     sys.path.append(str(path.parent.resolve()))
     module = path.name.removesuffix(".py")
@@ -924,7 +923,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     one_of("--ratio", type=amount, help="pr/b (default 0.87)")
     one_of("--r", type=amount, help="pay for the honest verdict with a valid certificate")
     one_of("--penalty", type=amount, help="a wrong answer's cost lambda: r = 1 + lambda, b = lambda, whatever --b")
-    add("--items", type=at_least(int, 4), help="training items (default 400, or 160 for a large model on a CPU)")
+    add("--items", type=at_least(int, 4), help="training items (default 400, or 128 for a large model on a CPU)")
     add("--scale", choices=("none", "std"), default="none", help="std: advantages over their group's deviation")
     add("--group", type=at_least(int, 2, 128), default=8, help="with --scale std: answers to a prompt (default 8)")
     add("--p", type=at_least(float, 0, 1), help="the attempts' success rate: answer from numbers, with no model")
