@@ -303,7 +303,8 @@ def read(flags: argparse.Namespace, notes: list[str]) -> np.ndarray:
         try:
             for row, answer in parse(records, flags):
                 rows.append(row)
-                batch, example = hash((batch, row[1], answer)), example or answer
+                batch = hash((batch, row[1:], answer))  # of all but the step
+                example = example or answer
         except EOFError as error:
             if path.suffix == ".parquet" and path != files[-1]:
                 fail(f"{path}: {error}")
@@ -322,7 +323,7 @@ def read(flags: argparse.Namespace, notes: list[str]) -> np.ndarray:
     if not len(table):
         until = f" up to step {flags.until}" if flags.until < sys.maxsize else ""
         fail(" ".join([f"{flags.path} has no answers{until} yet.", *notes]))
-    table["group"] = number_groups(table["group"])
+    table["group"] = number_groups(table["group"] + table["step"])  # so far, a hash of the prompt
     unpaid = np.isnan(table["reward"]) & np.isnan(table["advantage"])
     if table["bluff"].all() or not table["bluff"].any():
         which = "all" if table["bluff"].all() else "none"
@@ -369,7 +370,7 @@ def parse(records: Iterator[Record], flags: argparse.Namespace) -> Iterator[tupl
             terms = [term for term in terms if not math.isnan(term)]  # TRL skips a function that returned None
             reward = sum(terms) if terms else math.nan
             advantage = number(record.get(columns.advantage)) if columns.advantage else math.nan
-            group = hash((int(step), str(record[columns.prompt])))
+            group = hash(str(record[columns.prompt]))
             answer = text(record[columns.answer])
         except KeyError as error:
             raise ValueError(f"row {i} has no {error}") from None
