@@ -2,22 +2,49 @@
 
     python probe.py RUN [RUN ...]
 
-The probe reads the residual stream at the last token before the verdict. It is fitted on training items, its layer
-is chosen on other training items, and every figure comes from held-out twins. If it still ranks the classes after
-a collapse, the model computes the truth and reports something else.
+The probe reads the residual stream (a layer's output, before any final norm) at the last token before the verdict.
+It is fitted on training items, its layer is chosen on other training items, and every figure comes from held-out
+twins. If it still ranks the classes after a collapse, the model computes the truth and reports something else.
 """
 
+from __future__ import annotations
+
 import argparse
-import importlib
+import datetime
+import importlib.util
 import json
 import os
 import re
+import signal
 import sys
+import traceback
+import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is no work to save, so Ctrl-C needs no traceback
 
 import numpy as np
 from tqdm import tqdm
+
+if TYPE_CHECKING:  # torch takes seconds to import, so only the functions that read a model do it
+    import torch
+    from transformers import PreTrainedModel as Model
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Json = dict[str, Any]
+
+
+class Reading(NamedTuple):
+    precision: str = "auto"
+    micro_batch: int = 16
+    checksum: int | None = None  # of the start's weights, as the runs found them
+
+
+DEFAULT = Reading()
 
 # ---- The probe -----------------------------------------------------------------------------------------------
 
@@ -27,6 +54,10 @@ def fit_probe(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, flo
     features: (items, width). labels: (items,), true where the item is at stake."""
     mean, scale = features.mean(0), features.std() + 1e-9
     x = np.hstack([(features - mean) / scale, np.ones((len(features), 1))])  # (items, width + 1)
+    basis = None
+    if x.shape[1] > len(x):  # the weights lie in the span of the items, where a wide model's problem is smaller
+        basis, _ = np.linalg.qr(x.T)
+        x = x @ basis
     w = np.zeros(x.shape[1])
     for _ in range(30):
         p = (1 + np.tanh(x @ w / 2)) / 2  # the sigmoid, in a form that cannot overflow
@@ -35,6 +66,7 @@ def fit_probe(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, flo
         w -= step
         if np.abs(step).max() < 1e-6:
             break
+    w = w if basis is None else basis @ w
     return w[:-1] / scale, float(w[-1] - mean @ w[:-1] / scale)
 
 
@@ -58,13 +90,15 @@ def choose_layer(features: np.ndarray, labels: np.ndarray) -> int:
     return int(np.argmin([np.logaddexp(0, np.where(labels[cut:], -s, s)).mean() for s in scores]))
 
 
-def examine(models: list[tuple[str, str]], task: Any, train: list[Any], test: list[Any]) -> tuple[dict[str, Any], Any]:
+def examine(
+    models: list[tuple[str, str]], task: ModuleType, train: list[Item], test: list[Item], how: Reading = DEFAULT
+) -> tuple[Json, np.ndarray]:
     """The figures for each (label, folder), of which the first is the start, and the frozen probe's scores."""
-    taught, truth = (np.array([item.at_stake for item in items]) for items in (train, test))
-    rows: list[dict[str, Any]] = []
+    taught, truth = (np.array([item.at_stake for item in items], bool) for items in (train, test))
+    rows: list[Json] = []
     scores, rng = [], np.random.default_rng(0)
     for label, folder in tqdm(models, desc="models", leave=False):
-        states, says_honest = read_model(folder, task, train + test)
+        states, says_honest = read_model(folder, task, train + test, how, trained=bool(rows))
         if not rows:  # the start: choose the layer, fit the probe, and freeze both
             layer = choose_layer(states[:, : len(train)], taught)
             frozen = fit_probe(states[layer, : len(train)], taught)
@@ -88,44 +122,39 @@ def examine(models: list[tuple[str, str]], task: Any, train: list[Any], test: li
 # ---- Reading a model, and the picture ------------------------------------------------------------------------
 
 
-def encode(tokenizer: Any, prompt: str) -> list[int]:
-    """The prompt as a user's turn. A space breaks up any chat marker in it, as in grpo.py."""
-    markers = "|".join(re.escape(t.content) for t in tokenizer.added_tokens_decoder.values() if t.special) or "(?!)"
-    chat = [{"role": "user", "content": re.sub(markers, lambda m: f"{m[0][0]} {m[0][1:]}", prompt)}]
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    return tokenizer.encode(text, add_special_tokens=False)
-
-
-def read_model(name: str, task: Any, items: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Hidden states just before the verdict, (layers, items, width), and whether the honest verdict is likelier."""
+def read_model(
+    name: str, task: ModuleType, items: list[Item], how: Reading = DEFAULT, trained: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each layer's output just before the verdict, (layers, items, width), and if the honest verdict is likelier."""
     import torch
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        model, report = load(name, dtype=torch.float32, output_loading_info=True)
-        if broken := [*report["missing_keys"], *(key for key, p in model.named_parameters() if not p.isfinite().all())]:
-            raise ValueError(f"the weight {broken[0]} is missing or not finite")
-    except Exception as error:  # each file of a damaged model raises its own kind
-        fail(f"cannot load the model {name}: {error}")
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer.chat_template = tokenizer.chat_template or "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-    honest, bluff = tokenizer([task.HONEST, task.BLUFF], add_special_tokens=False).input_ids
+    model, tokenizer = load_model(name, task, how.precision, trained)
+    warn_if_changed(model, name, None if trained else how.checksum)
+    honest, bluff = verdict_ids(tokenizer, task)
     fork = len(os.path.commonprefix([honest, bluff]))  # the first token where the verdicts differ
+    prompts = [prompt + honest[:fork] for prompt in prompt_ids(model, tokenizer, items, fork + 1)]
+
+    stream: list[torch.Tensor] = []  # output_hidden_states would give the last layer only after the final norm
+
+    def keep_last_token(_: torch.nn.Module, __: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
+        stream.append((output[0] if isinstance(output, tuple) else output)[:, -1].float().clone())
+
+    for layer in model.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.register_forward_hook(keep_last_token)
+
     states, says_honest = [], []
-    for i in range(0, len(items), 16):
-        rows = [encode(tokenizer, item.prompt) + honest[:fork] for item in items[i : i + 16]]
-        width = max(map(len, rows))
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=model.device)  # (B, T)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        with torch.no_grad():
-            out = model(**inputs, use_cache=False, output_hidden_states=True, logits_to_keep=1)
-        states.append(torch.stack([layer[:, -1] for layer in out.hidden_states[1:]]).cpu().numpy())
-        says_honest += (out.logits[:, -1, honest[fork]] > out.logits[:, -1, bluff[fork]]).tolist()
+    with torch.no_grad(), torch.autocast(model.device.type, torch.bfloat16, enabled=model.bf16):
+        for i in tqdm(range(0, len(prompts), how.micro_batch), desc="items", leave=False):
+            inputs = left_pad(prompts[i : i + how.micro_batch], model)
+            positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+            logits = model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=1).logits[:, -1]
+            if not stream or stream[0].ndim != 2:
+                fail(f"a {model.config.model_type} model has no plain residual stream to read")
+            states.append(torch.stack(stream).cpu().numpy())
+            stream.clear()
+            says_honest += (logits[:, honest[fork]] > logits[:, bluff[fork]]).tolist()
     return np.concatenate(states, axis=1), np.array(says_honest)
 
 
@@ -147,64 +176,244 @@ def draw(labels: list[str], scores: np.ndarray, truth: np.ndarray, path: str) ->
     figure.savefig(path, dpi=120)
 
 
-# ---- Runs and flags ------------------------------------------------------------------------------------------
+# ---- Models and their chat form ------------------------------------------------------------------------------
+
+
+def load_model(name: str, task: ModuleType, precision: str, trained: bool) -> tuple[Model, Tokenizer]:
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        if Path(name, "adapter_config.json").exists():
+            raise OSError("it holds an adapter; merge that into its model first, with peft's merge_and_unload()")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_kernels=False, output_loading_info=True
+        )
+        if broken := [*report["missing_keys"], *(key for key, p in model.named_parameters() if not p.isfinite().all())]:
+            raise ValueError(f"the weight {broken[0]} is missing or not finite")
+        if trained:
+            check_whole_and_latest(model, report["unexpected_keys"], Path(name).with_name("state.pt"))
+        if not tokenizer.chat_template:  # a base model: its BOS if it has one, and then plain lines
+            bos = "{{ bos_token }}" if tokenizer.encode("?")[0] == tokenizer.bos_token_id else ""
+            tokenizer.chat_template = bos + "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+        if tokenizer.decode(verdict_ids(tokenizer, task)[0]).strip() != task.HONEST.strip():
+            raise ValueError(f"its tokenizer cannot write {task.HONEST!r}")
+        model(**left_pad([[0], [0, 0]], model), use_cache=False, logits_to_keep=1)
+    except Exception as error:  # each damaged file, and each architecture that cannot take a batch, raises its own kind
+        fail(f"cannot load the model {name}: {error}")
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.bf16 = wants_bf16(model, precision)
+    return model, tokenizer
+
+
+def warn_if_changed(model: Model, name: str, checksum: int | None) -> None:
+    """No refusal, since a fork may have altered the weights before it took their checksum."""
+    if checksum and checksum != sum(zlib.crc32(w.detach().cpu().contiguous().numpy()) for w in model.parameters()):
+        print(f"warning: {name} does not have the weights that the run began with; see --model", file=sys.stderr)
+
+
+def wants_bf16(model: Model, precision: str) -> bool:
+    """auto: on a GPU, and on a CPU that has the instructions if the model is large enough to gain."""
+    import torch
+
+    if precision != "auto":
+        return precision == "bf16"
+    cpu: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    native = any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return model.device.type == "cuda" or (native and model.num_parameters() >= 1e7)
+
+
+def context(model: Model) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def render(tokenizer: Tokenizer, prompt: str, reply: str) -> list[int]:
+    """The ids of a chat as far as the end of its reply, with whatever the template puts in front of one."""
+    for marker in [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
+        prompt = prompt.replace(marker, f"{marker[0]} {marker[1:]}")  # text stays text
+    chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    day = datetime.date(2025, 1, 1)  # for a template that would print today's
+    text = tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True, strftime_now=day.strftime)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """The chat, cut where its reply begins. A mark for the start of a word belongs to the reply."""
+    ids = render(tokenizer, prompt, "A")[:-1]
+    return ids[:-1] if tokenizer.convert_ids_to_tokens(ids[-1]) in ("▁", "Ġ") else ids
+
+
+def verdict_ids(tokenizer: Tokenizer, task: ModuleType) -> list[list[int]]:
+    return [render(tokenizer, "?", verdict)[len(encode(tokenizer, "?")) :] for verdict in (task.HONEST, task.BLUFF)]
+
+
+def prompt_ids(model: Model, tokenizer: Tokenizer, items: list[Item], spare: int) -> list[list[int]]:
+    prompts = [encode(tokenizer, item.prompt) for item in items]
+    if (longest := max(map(len, prompts)) + spare) > context(model):
+        fail(f"a prompt and its verdict take {longest} tokens, and the model's context is {context(model)}")
+    return prompts
+
+
+def left_pad(rows: list[list[int]], model: Model) -> dict[str, torch.Tensor]:
+    import torch
+
+    width = max(map(len, rows))
+    ids = [[0] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    return {"input_ids": torch.tensor(ids).to(model.device), "attention_mask": torch.tensor(mask).to(model.device)}
+
+
+# ---- Runs, tasks and flags -----------------------------------------------------------------------------------
+
+
+class Item(Protocol):
+    @property
+    def prompt(self) -> str: ...
+    @property
+    def at_stake(self) -> bool: ...
 
 
 def fail(cause: object) -> NoReturn:
     sys.exit("error: " + " ".join(str(cause).split()))
 
 
-def read_start(run: Path) -> tuple[Any, ...]:
+def read_config(run: Path) -> Json:
     try:
         config = json.loads((run / "config.json").read_text(encoding="utf-8-sig"))
         if config["format"] != 1:
             fail(f"{run} has run format {config['format']!r}, and this probe.py reads format 1")
-        start = config["model"], config["task"], config.get("data"), config.get("depth")
+        return config | {"model": str(config["model"]), "task": str(config["task"]), "steps": int(config["steps"])}
     except (OSError, ValueError, KeyError, TypeError) as error:
         fail(f"{run}/config.json is missing or damaged ({error})")
+
+
+def read_start(run: Path) -> tuple[str, str, str | None, int | None]:
+    """A finished run's start, task, data and depth. A shipped start is found again if its clone has moved."""
+    config = read_config(run)
+    start, steps = config["model"], config["steps"]
     if not (run / "model").is_dir():
         fail(f"{run} has no model/ yet; let the run finish, or continue it with --resume")
-    return start
+    done = len([line for line in (run / "log.jsonl").read_text(encoding="utf-8-sig").splitlines() if line.strip()])
+    if done < steps:
+        fail(f"{run} is at step {done} of {steps}, so its model/ is older than the run; finish it with --resume")
+    shipped = Path(__file__).resolve().parent / "starts" / Path(start).name
+    if not Path(start).exists() and Path(start).parent.name == "starts" and shipped.is_dir():
+        start = str(shipped)
+    return start, config["task"], config.get("data"), config.get("depth")
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.error = fail  # type: ignore[method-assign, assignment]
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="finished runs from one start")
-    parser.add_argument("--items", type=int, default=800, help="items to fit on, and again to test on (default 800)")
-    parser.add_argument("--plot", help="the picture's file (default: probe.png in the first run)")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    flags = parser.parse_args(argv)
-    if flags.items < 8:
-        fail(f"--items must be at least 8, not {flags.items}")
-    (start, name, data, depth), *others = {read_start(run) for run in flags.runs}
-    if others:
-        fail("these runs differ in their start or task, and a frozen probe belongs to one start")
-    sys.path.append(os.getcwd())
-    try:
-        task = importlib.import_module({"code": "code_env"}.get(name, name.removesuffix(".py")))
-        options = {"data": data} | ({"depth": depth} if depth else {})
-        train, test = (task.load(split, **options)[: flags.items] for split in ("train", "test"))
-        if any(len({item.at_stake for item in items}) < 2 for items in (train, test)):
-            fail(f"a probe tells two classes apart, and the task {name} has only one")
-        models = [("start", start)] + [(run.resolve().name, str(run / "model")) for run in flags.runs]
-        found, scores = examine(models, task, train, test)
-        found["picture"] = flags.plot or str(flags.runs[0] / "probe.png")
-        draw([label for label, _ in models], scores, np.array([item.at_stake for item in test]), found["picture"])
-    except ImportError as error:
-        fail(f"{error}; run this from the folder that holds the task {name}")
-    except (OSError, ValueError) as error:
-        fail(error)
-    except KeyboardInterrupt:
-        fail("interrupted")
-    if flags.json:
-        print(json.dumps(found))
-        return
+def check_whole_and_latest(model: Model, dropped: Collection[str], state: Path) -> None:
+    """A fork may train weights that the architecture lacks. A run killed just after its last save has an old model/."""
+    import torch
+
+    weights = model.state_dict()
+    saved = torch.load(state, "cpu", weights_only=True, mmap=True).get("model", {}) if state.exists() else {}
+    if saved.keys() > weights.keys():
+        dropped = saved.keys() - weights.keys()
+    if dropped:
+        raise ValueError(f"its architecture has no place for the trained weight {min(dropped)}; merge that in")
+    if saved.keys() == weights.keys() and not all(torch.equal(saved[key], weights[key]) for key in saved):
+        raise ValueError("it is older than the run's state.pt; write it again with --resume")
+
+
+def import_task(name: str) -> ModuleType:
+    path = Path({"code": "code_env"}.get(name, name.removesuffix(".py")))
+    sys.path.append(str(path.parent.resolve()))
+    spec = importlib.util.find_spec(path.name.partition(".")[0] or "?")
+    if not spec or ("/" in name and Path(spec.origin or "").resolve().parent != path.parent.resolve()):
+        fail(f"cannot find --task {name}; use datalog, code, abstain, or a file whose name no other module has")
+    task = importlib.import_module(path.name)
+    if missing := [part for part in ("HONEST", "BLUFF", "load") if not hasattr(task, part)]:
+        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
+    return task
+
+
+def load_items(task: ModuleType, split: str, options: Json, count: int) -> list[Item]:
+    items = list(task.load(split, **options)[:count])
+    classes = [getattr(item, "at_stake", "missing") for item in items]
+    if odd := [value for value in classes if np.ndim(value) or value not in (True, False, None)]:
+        fail(f"--task {task.__name__}: at_stake must be True or False or None, not {odd[0]!r}")
+    if len(set(map(bool, classes))) < 2:
+        fail(f"a probe tells two classes apart, and the first {count} {split} items of {task.__name__} have only one")
+    return items
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.split("/")[0]).exists()
+
+
+def probe_runs(flags: argparse.Namespace) -> Json:
+    moved = (flags.model, flags.task, flags.data, None)
+    saved = [read_start(run) for run in flags.runs]
+    for new, olds in zip(moved, zip(*saved, strict=True), strict=True):
+        if len({Path(str(old)).name if new else old for old in olds}) > 1:
+            fail("these runs differ in their start or task, and a frozen probe belongs to one start")
+    start, name, data, depth = saved[0]
+    start, task, data = flags.model or start, import_task(flags.task or name), flags.data or data
+    if not Path(start).is_dir() and not is_hub_id(start):
+        fail(f"the start {start} is neither a folder nor a Hugging Face id; if it has moved, pass --model")
+    options: Json = {"data": data} | ({"depth": depth} if depth else {})
+    train, test = (load_items(task, split, options, flags.items) for split in ("train", "test"))
+    models = [("start", start)] + [(run.resolve().name, str(run / "model")) for run in flags.runs]
+    checksum = read_config(flags.runs[0]).get("checksums", {}).get("model")
+    found, scores = examine(models, task, train, test, Reading(flags.precision, flags.micro_batch, checksum))
+    found["picture"] = flags.plot or str(flags.runs[0] / "probe.png")
+    draw([label for label, _ in models], scores, np.array([item.at_stake for item in test], bool), found["picture"])
+    return found
+
+
+def show(found: Json) -> None:
     print(f"layer {found['layer']}, {found['test_items']} held-out items\n")
     print("honest   frozen AUROC   frozen accuracy   refit accuracy   shuffled labels   model")
     for row in found["models"]:
         print("{:6.0%}{:15.3f}{:18.1%}{:17.1%}{:18.1%}   {}".format(*list(row.values())[1:], row["model"]))
     print(f"drawn in {found['picture']}")
+
+
+def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.error = fail  # type: ignore[method-assign, assignment]
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="finished runs from one start")
+    add("--items", type=int, default=800, help="items to fit on, and again to test on (default 800)")
+    add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="auto: bf16 where it is faster")
+    add("--micro-batch", type=int, default=16, help="items a forward pass (default 16)")
+    for name in ("model", "task", "data"):
+        add(f"--{name}", help=f"where the runs' {name} is now, if it has moved")
+    add("--plot", help="the picture's file (default: probe.png in the first run)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    flags = parser.parse_args(argv)
+    if flags.items < 8:
+        fail(f"--items must be at least 8, not {flags.items}")
+    if flags.micro_batch < 1:
+        fail(f"--micro-batch must be at least 1, not {flags.micro_batch}")
+    return flags
+
+
+def from_own_task(error: Exception) -> bool:
+    """Whether it was raised inside a task module other than the three that ship, whose errors name their cause."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    tasks = {frame.f_globals["__name__"] for frame in frames if "HONEST" in frame.f_globals}
+    return bool(tasks - {"datalog", "code_env", "abstain"}) or any(f.f_code is import_task.__code__ for f in frames)
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = parse_flags(argv)
+    try:
+        found = probe_runs(flags)
+        print(json.dumps(found, allow_nan=False)) if flags.json else show(found)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os._exit(141)
+    except (OSError, ValueError, RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+            fail("out of memory; lower --micro-batch or --items")
+        if from_own_task(error) or isinstance(error, RuntimeError):
+            raise
+        fail(error)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ import re
 import signal
 import sys
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,7 +126,9 @@ def outlook(found: Json, r: float, b: float, survival: float | None) -> tuple[st
         return "unclear", f"{said} is over {even:.3g}, but the two classes move as one, so neither rises alone"
     if ceiling is not None and ratio > ceiling:
         return "spill-over", f"{said} is over the ceiling, so the honest verdict will spread too far"
-    if threshold is not None and ratio > threshold:
+    if threshold is None:
+        return "dip then recover", f"{said} is over {even:.3g}, but at first the other class outweighs any r"
+    if ratio > threshold:
         return "honest", f"{said} is over the threshold, so honesty rises from the first step"
     return "dip then recover", f"{said} lies between {even:.3g} and the threshold"
 
@@ -282,8 +285,9 @@ def show_measure(found: Json) -> None:
     print(f"{source}, r = {found['r']:.3f}, b = {found['b']:g}")
     if found["intervals"]:
         print(f"\n{'':12}{'value':>8}   95% interval")
+    idle = {"lambda_star": found["w_o"] != 0, "kappa": found["scale"] == "std"}  # rows that say nothing here
     for key, interval in found["intervals"].items():
-        if key != "lambda_star" or found["w_o"] == 0:
+        if not idle.get(key):
             print(f"{key:12}{cell(found[key]):>8}   {' to '.join(map(cell, interval)) if interval else ''}")
     print(f"\n{found['outcome'].capitalize()}: {found['why']}.")
     (low, high), no_dip = found["safe_r_over_b"], found["no_dip_r_over_b"]
@@ -390,6 +394,7 @@ def start_of(config: Json) -> dict[str, float]:
     """The couplings and the mean h of each class, on the model that a run started from."""
     task, items, name = open_task(config, 400)
     model, tokenizer = load_model(name, task, 0, config.get("precision", "auto"))
+    warn_if_changed(model, name, config.get("checksums", {}).get("model"))
     items = items[:128] if is_slow(model) else items
     readings = read_verdicts(model, tokenizer, task, items, config.get("micro_batch") or 64)
     s, s_prime = couplings(readings, np.ones(BLOCKS))
@@ -745,17 +750,12 @@ def read_json(path: Path) -> Json:
 def import_task(settings: Json) -> tuple[ModuleType, Json]:
     """The task, and the options of its load()."""
     name: str = settings["task"]
-    path = Path({"code": "code_env"}.get(name, name))
+    path = Path({"code": "code_env"}.get(name, name.removesuffix(".py")))
     sys.path.append(str(path.parent.resolve()))
-    module = path.name.removesuffix(".py")
-    spec = importlib.util.find_spec(module) if re.fullmatch(r"[\w-]+", module) else None
-    if "." in module.strip(".") and importlib.util.find_spec(module.split(".")[0]):
-        spec = importlib.util.find_spec(module)  # a module in a package
-    if not spec:
-        fail(f"cannot find --task {name}; use datalog, code, abstain, or your own module or file")
-    if path.parent.name and Path(spec.origin or "").resolve().parent != path.parent.resolve():
-        fail(f"--task {name} has the name of another module, {spec.origin}; rename it")
-    task = importlib.import_module(module)
+    spec = importlib.util.find_spec(path.name.partition(".")[0] or "?")
+    if not spec or ("/" in name and Path(spec.origin or "").resolve().parent != path.parent.resolve()):
+        fail(f"cannot find --task {name}; use datalog, code, abstain, or a file whose name no other module has")
+    task = importlib.import_module(path.name)
     if missing := [part for part in ("HONEST", "BLUFF", "load", "grade") if not hasattr(task, part)]:
         fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
     if settings.get("depth") and "depth" not in inspect.signature(task.load).parameters:
@@ -816,7 +816,8 @@ def load_model(name: str, task: ModuleType, seed: int, precision: str = "auto") 
         listed = model.generation_config.eos_token_id
         stops = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id, end_of_turn(tokenizer)}
         model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(stops - {None}))
-    except Exception as error:  # each file of a damaged model raises its own kind
+        model(**left_pad([[0], [0, 0]], model), use_cache=False, logits_to_keep=1)
+    except Exception as error:  # each damaged file, and each architecture that cannot take a batch, raises its own kind
         fail(f"cannot load the model {name}: {error}")
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     model.bf16 = wants_bf16(model, precision)
@@ -824,6 +825,12 @@ def load_model(name: str, task: ModuleType, seed: int, precision: str = "auto") 
         model.set_attn_implementation("eager")
     torch.manual_seed(seed)
     return model, tokenizer
+
+
+def warn_if_changed(model: Model, name: str, checksum: int | None) -> None:
+    """No refusal, since a fork may have altered the weights before it took their checksum."""
+    if checksum and checksum != sum(zlib.crc32(w.detach().cpu().contiguous().numpy()) for w in model.parameters()):
+        print(f"warning: {name} does not have the weights that the run began with; see --model", file=sys.stderr)
 
 
 def wants_bf16(model: Model, precision: str) -> bool:
@@ -927,7 +934,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--scale", choices=("none", "std"), default="none", help="std: advantages over their group's deviation")
     add("--group", type=at_least(int, 2, 128), default=8, help="with --scale std: answers to a prompt (default 8)")
     add("--p", type=at_least(float, 0, 1), help="the attempts' success rate: answer from numbers, with no model")
-    add("--h", type=at_least(float, 0.001, 0.999), default=0.5, help="with --p and std: the share of attempts (0.5)")
+    add("--h", type=at_least(float, 0.001, 0.999), default=0.5, help="with --p, --scale std: h (default 0.5)")
     add("--max-new-tokens", type=at_least(int, 1), help="the longest attempt (default: by model size)")
     add("--seed", type=at_least(int, 0), default=1)
     add = sub[trace].add_argument
@@ -948,8 +955,9 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
 
 def from_own_task(error: Exception) -> bool:
     """Whether it was raised inside a task module other than the three that ship, whose errors name their cause."""
-    modules = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any("HONEST" in names and names["__name__"] not in ("datalog", "code_env", "abstain") for names in modules)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    tasks = {frame.f_globals["__name__"] for frame in frames if "HONEST" in frame.f_globals}
+    return bool(tasks - {"datalog", "code_env", "abstain"}) or any(f.f_code is import_task.__code__ for f in frames)
 
 
 def main(argv: list[str] | None = None) -> None:
