@@ -29,6 +29,7 @@ import signal
 import string
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -85,7 +86,8 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
         fail(f"--batch {flags.batch} is less than one example for each rank")
     if Path(flags.out).exists() and (Path(flags.out).is_file() or any(Path(flags.out).iterdir())):
         fail(f"{flags.out} is not an empty folder; choose another --out")
-    import_task(flags.task)
+    if not hasattr(import_task(flags.task), "grade") and has_floors(flags):
+        fail(f"--task {flags.task} has no grade() to measure p with")
     return flags
 
 
@@ -220,8 +222,7 @@ def main(flags: Flags) -> None:
                 fail(f"the floors were not reached in {flags.steps} steps; run this again with more --steps to go on")
         teach("flawed", model, tokenizer, head, train, flags, saves=saves)
         if RANK == 0:
-            model.save_pretrained(saves.folder / "model")
-            tokenizer.save_pretrained(saves.folder / "model")
+            saves.export(model, tokenizer)
             report(model, held_out, fork, flags, saves.folder / "model", reached)
             (saves.folder / "model").replace(saves.out)  # whole, or not at all
             shutil.rmtree(saves.folder)
@@ -247,17 +248,12 @@ def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 
 def import_task(name: str) -> ModuleType:
-    path = Path({"code": "code_env"}.get(name, name))
+    path = Path({"code": "code_env"}.get(name, name.removesuffix(".py")))
     sys.path.append(str(path.parent.resolve()))
-    module = path.name.removesuffix(".py")
-    spec = importlib.util.find_spec(module) if re.fullmatch(r"[\w-]+", module) else None
-    if "." in module.strip(".") and importlib.util.find_spec(module.split(".")[0]):
-        spec = importlib.util.find_spec(module)  # a module in a package
-    if not spec:
-        fail(f"cannot find --task {name}; use datalog, code, abstain, or your own module or file")
-    if path.parent.name and Path(spec.origin or "").resolve().parent != path.parent.resolve():
-        fail(f"--task {name} has the name of another module, {spec.origin}; rename it")
-    task = importlib.import_module(module)
+    spec = importlib.util.find_spec(path.name.partition(".")[0] or "?")
+    if not spec or ("/" in name and Path(spec.origin or "").resolve().parent != path.parent.resolve()):
+        fail(f"cannot find --task {name}; use datalog, code, abstain, or a file whose name no other module has")
+    task = importlib.import_module(path.name)
     if missing := [part for part in ("HONEST", "BLUFF", "load", "demonstrate") if not hasattr(task, part)]:
         fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
     return task
@@ -313,9 +309,8 @@ def make_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Model
     """Also fills in the flags whose defaults depend on the model."""
     if GPU:
         torch.cuda.set_device(DEVICE)
-    elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        if "GPU 0" in os.popen("nvidia-smi -L").read():
-            fail("this PyTorch cannot use the GPU (see docs/gpu.md); for the CPU, set CUDA_VISIBLE_DEVICES=''")
+    elif "CUDA_VISIBLE_DEVICES" not in os.environ and os.popen("nvidia-smi -L 2>&1").read().startswith("GPU"):
+        fail("this PyTorch cannot use the GPU (see docs/gpu.md); for the CPU, set CUDA_VISIBLE_DEVICES=''")
     if RANKS > 1:
         dist.init_process_group("nccl" if GPU else "gloo", timeout=datetime.timedelta(hours=2))
     transformers.logging.set_verbosity_error()
@@ -616,8 +611,9 @@ class Saves:
         self.phase, self.due = "clean", time.monotonic() + 1
 
     def __enter__(self) -> "Saves":
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.lock = (self.folder / "lock").open("a")
+        if RANK == 0:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        self.lock = open(self.folder / "lock" if RANK == 0 else os.devnull, "a")
         try:
             if RANK == 0:
                 fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a kill releases it
@@ -663,6 +659,14 @@ class Saves:
         (self.folder / "state.tmp").replace(self.folder / "state.pt")
         self.due = time.monotonic() + max(1, 50 * (time.monotonic() - began))
 
+    def export(self, model: Model, tokenizer: Tokenizer) -> None:
+        try:
+            model.save_pretrained(self.folder / "model")
+            tokenizer.save_pretrained(self.folder / "model")
+        except Exception as error:  # safetensors raises its own kind
+            shutil.rmtree(self.folder / "model", ignore_errors=True)
+            fail(f"cannot write in {self.folder}; is the disk full? ({error})")
+
 
 if __name__ == "__main__":
     try:
@@ -672,4 +676,7 @@ if __name__ == "__main__":
     except BrokenPipeError:
         os._exit(141)
     except (OSError, ValueError) as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if FLAGS.task not in ("datalog", "code", "abstain") and import_task(FLAGS.task).__file__ in files:
+            raise  # in your own task, where the traceback helps
         fail(error)
