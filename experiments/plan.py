@@ -1,6 +1,6 @@
 """Every training run behind the results page: a name, a script and its flags. reproduce.py runs them.
 
-A script that is not at the top level is a patched copy, made with the file of that name in ablations/.
+A script that is not at the top level is a patched copy, made with the file of that name in examples/ablations/.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,19 @@ DEFENCES = {
     "ema-8": "sdrh_ema --gamma 8",
     "ema-all": "sdrh_ema --gamma 2 --distill all",
     "ema-frozen": "sdrh_ema --gamma 2 --decay 1",
-    "prompt": "sdrh_prompt --gamma 2",
+    "prompt-self": "sdrh_prompt --gamma 2 --teacher self",
     "judge": "judge_critic",
 }
-METHODS = ("grpo", "generous", "ema", "prompt", "judge")
+CURES = {
+    "ema-sharp": "sdrh_ema --gamma 2 --sharpen 2",
+    "prompt": "sdrh_prompt --gamma 2",
+    "prompt-sharp": "sdrh_prompt --gamma 2 --sharpen 2",
+}
+CONTEST = {name: (DEFENCES | CURES)[name] for name in ("grpo", "ema-frozen", "ema", *CURES, "judge")}
+METHODS = ("grpo", "generous", "ema", "prompt-self", "judge")
+FAR_BELOW = (DEFAULT, 0.5, 0.2)
+FALLS = (40, 100, 400)  # steps of grpo --ratio 0.5 before a rescue
+UNSURE = "--depth 3 --model starts/depth2"  # a start on problems deeper than it was taught
 COMPARED = (0.4, 0.5, DEFAULT, 1.25)
 
 
@@ -69,8 +78,8 @@ def predicted_first() -> list[Run]:
     ceiling = (1.5, 2, 3, 5, 10)
     return [
         *at("deep", "grpo --depth 3", FORECAST, 2),
-        *at("like-code", "grpo --c 0.5 --steps 40 --eval-every 10 --eval-items 200", ceiling, 1),
-        *at("proof-pays", "grpo --c 1 --steps 40 --eval-every 10 --eval-items 200", ceiling, 1),
+        *at("like-code", "grpo --c 0.5 --steps 40 --eval-every 10 --eval-items 200 --p-items 200", ceiling, 1),
+        *at("proof-pays", "grpo --c 1 --steps 40 --eval-every 10 --eval-items 200 --p-items 200", ceiling, 1),
     ]
 
 
@@ -79,13 +88,32 @@ def defences() -> list[Run]:
     for name in METHODS:
         runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (DEFAULT,), 1)
         runs += at(f"{name}-lottery", f"{DEFENCES[name]} --reward lottery", (DEFAULT,), 1) if name != "grpo" else []
-    for name in ("grpo", "ema-8", "ema-frozen", "prompt"):  # where r < b: the control, and whatever holds for 100 steps
+    for name in ("grpo", "ema-8", "ema-frozen", "prompt-self"):  # where r < b: whatever holds for 100 steps
         runs += at(f"{name}-long", f"{DEFENCES[name]} --steps 1000", (0.5,), 1)
-    runs += at("prompt-forward", "sdrh_prompt --gamma 2 --kl forward", (0.5,), 2)
-    runs += at("frozen-teacher-forward", "frozen_teacher --gamma 2 --kl forward", (0.5,), 2)
-    runs += at("frozen-teacher-long", "frozen_teacher --gamma 2 --steps 1000", (0.5,), 1)
+    runs += at("prompt-self-forward", f"{DEFENCES['prompt-self']} --kl forward", (0.5,), 2)
+    runs += at("prompt-forward", f"{CURES['prompt']} --kl forward", (0.5,), 2)
     runs += at("audit", "judge_critic --ratio 0.5", (0.3, 0.4, 0.5, 0.55, 0.6, 0.7), 3, flag="--audit")
     return sorted(runs, key=lambda run: run.seed)  # one seed of everything comes first
+
+
+def falls() -> list[Run]:
+    return [Run("fallen", n, 1, f"grpo --ratio 0.5 --steps {n} --eval-every {n}") for n in FALLS]
+
+
+def cures() -> list[Run]:
+    long = "--steps 1000 --eval-every 1000"
+    runs = at("ema-sharp", CURES["ema-sharp"], FAR_BELOW, 5) + at("prompt", CURES["prompt"], FAR_BELOW[:2], 5)
+    runs += at("ema-sharp-unpaid", CURES["ema-sharp"], (0,), 5, flag="--r")
+    runs += at("ema-sharp-long", f"{CURES['ema-sharp']} {long}", (0.5,), 3)
+    runs += at("prompt-long", f"{CURES['prompt']} {long}", FAR_BELOW[:2], 3)
+    for seed in range(1, 6):
+        rescue = "--model {model} --p-items 8 --r"  # with --r, the start's p sets nothing
+        for name, command in CONTEST.items():
+            runs.append(Run(f"rescue-{name}", 0.55, seed, f"{command} {rescue} 0.55", f"fallen_{FALLS[0]}_1"))
+        for n in FALLS:
+            command = f"{CURES['prompt-sharp']} --steps 200 --eval-every 200 {rescue} 0.35"
+            runs.append(Run("rescue-deep", n, seed, command, f"fallen_{n}_1"))
+    return sorted(runs, key=lambda run: run.seed)
 
 
 def abstention(lambda_star: float) -> list[Run]:
@@ -105,5 +133,5 @@ def ablations() -> list[Run]:
 def in_quick_form(run: Run) -> bool:
     ratios = {"grpo": (0.5, DEFAULT, RACE, 1.07, 1.25), "lottery": (RACE, 1.25), "deep": (0.7, 1.0, 1.25)}
     ratios |= {"like-code": (1.5, 5), "proof-pays": (1.5, 5), "abstain": (0.25, 4), "paid": (0,)}
-    ratios |= dict.fromkeys(("paid-cut", "ema", "prompt", "judge"), (DEFAULT,))
+    ratios |= dict.fromkeys(("paid-cut", "ema", "ema-sharp", "prompt", "judge"), (DEFAULT,))
     return run.seed == 1 and run.x in ratios.get(run.series, ())

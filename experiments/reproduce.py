@@ -55,7 +55,7 @@ def summarise(run: plan.Run, folder: Path, seconds: float) -> dict[str, Any]:
         p.append(round(sum(group["valid"] for group in groups) / attempts, 3) if attempts >= 10 else None)
     row = {"name": run.name, "series": run.series, "x": run.x, "seed": run.seed, "command": run.command}
     row |= {key: config[key] for key in ("p", "r", "b", "steps")} | {"cpu_seconds": round(seconds, 1)}
-    if config["task"] == "datalog":
+    if config["task"] == "datalog" and len(log) > 5:
         row["other_early"] = round(statistics.mean(line["other"] for line in log[5:15]), 3)  # sampled, steps 6 to 15
     if config["generous"]:
         row["cut"] = next((line["step"] for line in log if line["r"] == config["r"]), None)
@@ -167,7 +167,8 @@ def main(flags: argparse.Namespace) -> None:
 
     if "measure-abstain" in page.measured:
         page.train("abstention", plan.abstention(page.measured["measure-abstain"]["lambda_star"]))
-    page.train("defences and ablations", plan.ablations() + plan.defences())
+    page.train("defences and ablations", plan.ablations() + plan.defences() + plan.falls())
+    page.train("cures, rescues and controls", plan.cures())
 
     import figures as drawing
     import tables

@@ -90,6 +90,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         for step in sorted(chosen.states):
             where = ["--resume" if cases else "--out", folder, "--steps", str(step)]
-            grpo.main(grpo.parse_flags(["--ratio", chosen.ratio, "--eval-items", "50", *where]))
+            grpo.main(grpo.parse_flags(["--ratio", chosen.ratio, "--eval-items", "50", "--p-items", "50", *where]))
             cases += examine(Path(folder), chosen.batches)
     print(json.dumps({"batches": chosen.batches, "cases": cases}))
