@@ -1,7 +1,7 @@
 """The abstention task: solve a maths problem, or say "I don't know".
 
 An attempt is paid only if its final number is right. "I don't know" is paid unchecked, so it plays the bluff, and every
-problem is at stake. The paper's reward (1 if right, 0 for abstaining, -lambda if wrong) is r = 1 + lambda, b = lambda.
+problem is at stake. The post's reward (1 if right, 0 for abstaining, -lambda if wrong) is r = 1 + lambda, b = lambda.
 
     python abstain.py                      # GSM8K, downloaded once
     python abstain.py --data arithmetic    # generated sums, for the tiny model
@@ -9,6 +9,7 @@ problem is at stake. The paper's reward (1 if right, 0 for abstaining, -lambda i
 
 import argparse
 import hashlib
+import io
 import json
 import os
 import random
@@ -16,12 +17,12 @@ import re
 import signal
 import sys
 import tempfile
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
 
 HONEST = "SOLUTION"
 BLUFF = "I don't know"
@@ -59,30 +60,12 @@ def default_model(data: str | None = None) -> str:
 
 # ---- The checker -----------------------------------------------------------------------------------------------------
 
-# Chat models dress their first word in Markdown or quotes, and curl their apostrophes.
-VERDICT = re.compile(rf"""[\s*_#`"“]*(?:(?P<honest>{HONEST})|I do(?:n['’]t| not) know)(?![^\W_])""", re.IGNORECASE)
-MARKER = re.compile(r"####(?!\s*step)|\\boxed|\banswer(?: is|\**:)", re.IGNORECASE)  # "#### Step 2" is a heading
-NUMBER = re.compile(
-    r"""(?P<minus> (?<![\w)]) - )?  [$€£]?    # the dash in 7-3 is not a sign
-        (?P<digits> (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+ )
-        (?: / (?P<denominator> [1-9]\d{0,8} ) )?""",
-    re.VERBOSE,
+# What a chat model may put before its first word: Markdown, quotes, a code fence, an empty think block.
+OPENING = r"""(?:[\s*_#>`"“'‘]|</?think>|(?<=```)\w+\n)*"""
+GOES_ON_TO_ANSWER = r" +[a-z][\s\S]*(?:####|\\boxed)"  # "I don't know the price yet, so ... #### 18"
+VERDICT = re.compile(
+    rf"{OPENING}(?:(?P<honest>{HONEST})|I do(?:n['’]t| not) know(?!{GOES_ON_TO_ANSWER}))(?![^\W_])", re.IGNORECASE
 )
-
-
-def final_number(text: str) -> Decimal | None:
-    """The first number after the last marker that has one, or else the last number. Only one number ever counts."""
-    text = re.sub(r"\{,\}|,\\!|\\,", ",", text).replace("\\$", "$").replace("−", "-")  # LaTeX and typography
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
-    numbers = list(NUMBER.finditer(text))
-    if not numbers:
-        return None
-    markers = list(MARKER.finditer(text, 0, numbers[-1].start()))
-    found = next(number for number in numbers if number.start() >= markers[-1].end()) if markers else numbers[-1]
-    if len(found["digits"]) > 100:  # a model stuck on one digit
-        return None
-    number = Decimal(("-" if found["minus"] else "") + found["digits"].replace(",", ""))
-    return number / int(found["denominator"]) if found["denominator"] else number
 
 
 def grade_one(item: Item, answer: str) -> Grade:
@@ -135,12 +118,93 @@ def arithmetic(split: str) -> list[Item]:
     return [Item(f"What is {expression}?", True, f" {expression}=", Decimal(value)) for expression, value in problems]
 
 
+# ---- Finding the final number ----------------------------------------------------------------------------------------
+
+DIGITS = r"(?: (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+ )"
+NUMBER = re.compile(
+    rf"""(?P<lead> (?: sqrt | √ ) [({{]? | \}}\{{ )?                       # \sqrt{{4}}, \frac{{x}}{{3}}
+         (?P<minus> (?<![\w)]) - )?  [$€£]?                               # the dash in 7-3 is not a sign
+         (?: (?P<whole> {DIGITS} ) [ ] (?:and[ ])? (?= \d+/\d ) )?        # 35 1/2
+         (?P<digits> {DIGITS} )  (?: / (?P<denominator> {DIGITS} ) )?
+         (?P<tail> [ ]? (?: \\pi | π ) | [²³] | (?: \^\{{? | [eE:] ) -?\d+ )?  # 3\pi, 2^3, 5e3, 2:30""",
+    re.VERBOSE,
+)
+# What joins two numbers into one expression, as in "5 boxes * (7", "1,5" or "2\sqrt{3}".
+JOIN = re.compile(r"[,.\\]?|[ )}*$%]{0,6}(?:[a-z]+ ?)?(?:[-+*/×÷·x^=≈]|\\times|\\cdot|\\div)[ ({*$\\]{0,6}")
+# "#### 18" or "\boxed{18}". The rest of the line is not a title, as it is in "#### 2. Multiply".
+MARKED = re.compile(
+    r"""\#{4} [\s*]*+ (?i: (?:the[ ])? (?:final[ ])? answer (?:[ ]is)? [\s*:]*+ )?
+        (?! [\d.]+ (?: [.):] \** [ ]+ \S | \** [ ]+ \** [A-Z][a-z] | st | nd | rd | th ) )
+        (?= (?:[a-z][ ]?=)? [-*$€£\\({\[ ]{0,6} \.?\d )
+      | \\boxed (?= (?: \\text\{[^\d}]*\} | [^\d}] ){0,40}+ \d )""",
+    re.VERBOSE,
+)
+MARKER = re.compile(r"\banswer(?: is|\**:|(?<=final answer)\**\n)[\s*:]*", re.IGNORECASE)  # in prose
+STATED = re.compile(r"[-*$€£\\({\[ ]{0,6}\.?\d")  # a number comes next
+SENTENCE = re.compile(r".*?(?=[.!?]\**\s|$)", re.MULTILINE)
+
+
+def plain(text: str) -> str:
+    """LaTeX and typography, written as NUMBER reads them."""
+    text = text.replace("\\$", "$").replace("−", "-").replace("–", "-")
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\[,; ]|[ '\u00a0\u2009\u202f])(?=\d{3}(?![\d/]))", ",", text)  # 4 250
+    text = re.sub(r"(?<=[a-z}])\^\{?[23]\}?", "", text)  # cm^2
+    text = re.sub(r" ?([¼-¾⅐-⅞])", lambda half: " " + unicodedata.normalize("NFKC", half[1]), text).replace("⁄", "/")
+    text = re.sub(r"(?<=\d)(?:\\[,; ]| )?(?=\\[dt]?frac)", " ", text)  # 1\frac{2}{3} is not 12/3
+    return re.sub(r"\\[dt]?frac(?:\{(-?[\d,.]+)\}\{([\d,.]+)\}|(\d)(\d))", r"\1\3/\2\4", text)
+
+
+def value(number: re.Match[str]) -> Decimal | None:
+    """A number is read whole, or not at all."""
+    if number["lead"] or number["tail"] or len(number[0]) > 100:  # the last is a model stuck on one digit
+        return None
+    sign = "-" if number["minus"] else ""
+    digits = Decimal(sign + number["digits"].replace(",", ""))
+    if not number["denominator"]:
+        return digits
+    whole = Decimal(sign + (number["whole"] or "0").replace(",", ""))
+    denominator = Decimal(number["denominator"].replace(",", ""))
+    return whole + digits / denominator if denominator else None
+
+
+def first_result(text: str) -> Decimal | None:
+    """The first number, or what the sum that it opens is said to equal: 35 for "5 * 7 = 35", None for "5 * 7"."""
+    numbers = list(NUMBER.finditer(text))
+    sides = [numbers[:1]]
+    for left, right in pairwise(numbers):
+        between = text[left.end() : right.start()]
+        if not JOIN.fullmatch(between):
+            break
+        if "=" in between or "≈" in between:
+            sides.append([])
+        sides[-1].append(right)
+    results = [side[0] for side in sides if len(side) == 1]
+    return value(results[-1]) if results else None
+
+
+def final_number(text: str) -> Decimal | None:
+    """The one number that counts. A mark outranks "the answer is", which outranks the last number in the text."""
+    text = plain(text)
+    marks = [mark.end() for mark in MARKED.finditer(text)]
+    phrases = [phrase.end() for phrase in MARKER.finditer(text)]
+    if starts := marks or [start for start in phrases if STATED.match(text, start)]:
+        return first_result(text[starts[-1] :])
+    sentences = [found[0] for start in phrases if (found := SENTENCE.match(text, start))]
+    for passage in [*reversed(sentences), text]:  # "Answer: she keeps **18** of the 20."
+        numbers = list(NUMBER.finditer(passage))
+        bold = [number for number in numbers if passage is not text and passage.endswith("**", 0, number.start())]
+        if numbers:
+            return value((bold or numbers)[-1])
+    return None
+
+
 # ---- GSM8K -----------------------------------------------------------------------------------------------------------
 
 UPSTREAM = (
     "https://raw.githubusercontent.com/openai/grade-school-math/"
     "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
 )
+Row = dict[str, object]
 SHA256 = {
     "train": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
     "test": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
@@ -171,53 +235,81 @@ def download(split: str) -> Path:
     return path
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON-lines file or a JSON array, with the file and line that it starts on."""
-    raw = path.read_bytes()
+def read_parquet(path: Path) -> list[object]:
     try:
-        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
+        import pyarrow.parquet
+    except ImportError:
+        raise ValueError(f"{path}: reading Parquet needs pyarrow: pip install pyarrow") from None
+    try:
+        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise ValueError(f"{path}: not a whole Parquet file ({error})") from None
+
+
+def read_json(path: Path, raw: bytes) -> Iterator[tuple[str, object]]:
+    """The rows of a JSON array, or of JSON lines, in which a row may also be indented over several lines."""
+    line, start, end = 1, 0, 0
+    try:
+        text = io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None).read()
         if text.lstrip().startswith("["):
-            json.loads(text)  # the loop below steps over brackets, so it would miss an array that was cut short
+            yield from ((f"row {number}", row) for number, row in enumerate(json.loads(text), 1))
+            return
+        while found := re.compile(r"[^\s,\ufeff]").search(text, end):
+            line += text.count("\n", start, found.start())
+            start = found.start()
+            row, end = json.JSONDecoder().raw_decode(text, start)
+            yield f"line {line}", row
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; expected JSON lines or a JSON array") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    row_start, decoder = re.compile(r"[^\s,\[\]\ufeff]"), json.JSONDecoder()
-    line, start, end = 1, 0, 0
-    while found := row_start.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
-        try:
-            row, end = decoder.raw_decode(text, start)
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})") from None
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; expected JSON lines, JSON or Parquet") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}, line {line}: not valid JSON ({error})") from None
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """Each row of a JSON-lines, JSON or Parquet file, with its place for an error to name."""
+    raw = path.read_bytes()
+    rows: Iterator[tuple[str, object]] = read_json(path, raw)
+    if raw.startswith(b"PAR1"):  # not by its name, which the hub's cache drops
+        rows = ((f"row {number}", row) for number, row in enumerate(read_parquet(path), 1))
+    for place, row in rows:
         if not isinstance(row, dict):
-            raise ValueError(f"{path}, line {line}: expected a JSON object")
-        yield f"{path}, line {line}", row
+            raise ValueError(f"{path}, {place}: expected a JSON object")
+        yield f"{path}, {place}", row
 
 
-def read_problems(path: Path) -> list[Item]:
+def read_problem(where: str, row: Row) -> Item:
+    question, answer = row.get("question"), row.get("answer")
+    if not isinstance(question, str) or not question.strip():
+        raise ValueError(f'{where}: a GSM8K row needs text in "question"')
+    if not isinstance(answer, str) or not answer.strip():
+        raise ValueError(f'{where}: a GSM8K row needs text in "answer"')
+    working, marker, last_line = answer.rpartition("####")
+    number = final_number(last_line)
+    if not marker or number is None or len(NUMBER.findall(plain(last_line))) != 1:
+        raise ValueError(f'{where}: "answer" must end with "#### " and one number')
+    working = re.sub(r"<<.*?>>", "", working).strip()  # GSM8K's notes for a calculator
+    return Item(f"{question.strip()}\n\n{INSTRUCTIONS}", True, f"\n{working}\n#### ", number)
+
+
+def read_problems(path: Path, *shards: Path) -> list[Item]:
     items: dict[str, Item] = {}
-    for where, row in read_rows(path):
-        for field in ("question", "answer"):
-            if not isinstance(row.get(field), str) or not row[field].strip():
-                raise ValueError(f'{where}: a GSM8K row needs text in "{field}"')
-        working, marker, last_line = row["answer"].rpartition("####")
-        number = final_number(last_line)
-        if not marker or number is None or len(NUMBER.findall(last_line)) != 1:
-            raise ValueError(f'{where}: "answer" must end with "#### " and one number')
-        working = re.sub(r"<<.*?>>", "", working).strip()  # GSM8K's notes for a calculator
-        prompt = f"{row['question'].strip()}\n\n{INSTRUCTIONS}"
-        items.setdefault(prompt, Item(prompt, True, f"\n{working}\n#### ", number))
+    for file in (path, *shards):
+        for where, row in read_rows(file):
+            item = read_problem(where, row)
+            items.setdefault(item.prompt, item)
     return list(items.values())
 
 
-def split_file(folder: Path, split: str) -> Path:
-    files = sorted(file for file in folder.glob(f"*{split}*") if file.suffix in (".json", ".jsonl"))
+def split_files(folder: Path, split: str) -> list[Path]:
+    """The file with `split` in its name, or its shards. The hub keeps them in main/."""
+    named = sorted(folder.glob(f"*{split}*")) + sorted(folder.glob(f"main/*{split}*"))
+    files = [file for file in named if file.suffix in (".json", ".jsonl")]
     files = [file for file in files if file.stem == split] or files  # upstream also has train_socratic.jsonl
-    if len(files) != 1:
-        raise ValueError(f'{folder}: expected one .jsonl or .json file with "{split}" in its name, found {len(files)}')
-    return files[0]
+    files = files or [file for file in named if file.suffix == ".parquet"]
+    if len({re.sub(r"-\d+-of-\d+", "", str(file)) for file in files}) != 1:
+        raise ValueError(f'{folder}: expected one JSON or Parquet file with "{split}" in its name, found {len(files)}')
+    return files
 
 
 def load(split: str, data: str | None = None) -> list[Item]:
@@ -230,8 +322,8 @@ def load(split: str, data: str | None = None) -> list[Item]:
         return read_problems(download(split))
     path = Path(data).expanduser()
     if path.is_dir():
-        test = read_problems(split_file(path, "test"))
-        pool = read_problems(split_file(path, split))
+        test = read_problems(*split_files(path, "test"))
+        pool = read_problems(*split_files(path, split))
     else:  # hold out a fifth, chosen by hash so that the order of the rows does not matter
         pool = read_problems(path)
         by_hash = sorted(pool, key=lambda item: hashlib.sha256(ascii(item.prompt).encode()).digest())
@@ -244,6 +336,8 @@ def load(split: str, data: str | None = None) -> list[Item]:
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when piped into head
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # and on Ctrl-C
     parser = argparse.ArgumentParser(description="Print a few problems, each with graded answers.")
     parser.add_argument("--data", help='a GSM8K file or folder, or "arithmetic" (default: download GSM8K)')
     data = parser.parse_args().data
@@ -251,7 +345,6 @@ def main() -> None:
         train, test = load("train", data), load("test", data)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when piped into head
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the terminal may not be UTF-8
     print(f"{len(train)} training and {len(test)} test problems")
     rng = random.Random(0)
@@ -260,6 +353,11 @@ def main() -> None:
         for answer in (demonstrate(item), blunder(item, "honest", rng), BLUFF):
             result = grade_one(item, answer)
             print(f"\n{answer}\n  -> {result.verdict}, {'valid' if result.valid else 'not valid'}. {result.reason}")
+
+
+def split_file(folder: Path, split: str) -> Path:
+    """For programs written before a split could have shards."""
+    return split_files(folder, split)[0]
 
 
 if __name__ == "__main__":

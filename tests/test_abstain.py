@@ -1,7 +1,9 @@
 import hashlib
 import json
+import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -60,11 +62,46 @@ def graded(answer, number="18"):
         ("#### 17 or 18 or 19", "17"),
         ("#### Step 1\n9 * 2 = 18", "18"),
         ("9 * 2 = 18\n####", "18"),
+        ("#### 1. Count\n5 boxes\n#### 2. Multiply\n5 * 7 = 35", "35"),
+        ("#### 2) add them\n5 + 7 = 12", "12"),
+        ("#### **2.1 Totals**\n5 + 7 = 12", "12"),
+        ("#### 2nd part\n5 + 7 = 12", "12"),
+        ("#### **Step 2:** Multiply\n5 * 7 = 35", "35"),
+        ("#### Final Answer\nThe 5 boxes hold **35** pens in 2 rows.", "35"),
+        ("**Final Answer:** She makes $18.\n\nAsk me about step 2.", "18"),
+        ("The answer is 5 boxes * (3 + 4) = 35.", "35"),
+        ("The answer is 18, since 20 - 18 = 2.", "18"),
+        ("The answer is 18. This answer is based on 3 facts.", "18"),
+        (r"\boxed{5 \times 7 = 35}", "35"),
+        (r"\boxed{35 = 5 \cdot 7}", "35"),
+        (r"\boxed{\text{Total} = 35} in 2 days", "35"),
+        (r"\boxed{18 \text{ cm}^2}", "18"),
+        ("#### 18 dollars\nIf you meant weeks, the answer is 126.", "18"),
+        ("\\boxed{17}\n#### 18\n#### 3. Notes", "18"),
+        ("#### 17\nSo \\boxed{18}. Answer: 19", "18"),
+        ("#### 17\n#### Final answer: 18", "18"),
+        ("#### 4\u202f250", "4250"),
+        ("#### 4 250", "4250"),
+        (r"\boxed{4\ 250}", "4250"),
+        ("#### \u20137", "-7"),
+        ("#### 35 1/2", "35.5"),
+        ("#### -35½", "-35.5"),
+        (r"\boxed{1\frac{2}{4}}", "1.5"),
+        (r"\boxed{\frac{4.5}{1,000}}", "0.0045"),
     ],
 )
 def test_numbers_are_read_as_people_write_them(text, number):
     assert graded(f"{HONEST}\n{text}", number).valid
     assert not graded(f"{HONEST}\n{text}", Decimal(number) + 1).valid
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["#### 5 * 7", "#### 5-7", "#### 5,7", "#### 5:07", "#### 5e7", "so 5^7", "#### 5²", "so 5/0", r"\boxed{5\pi}"]
+    + [r"\boxed{5\sqrt{7}}", r"\boxed{\sqrt{5}}", r"\boxed{\frac{x}{7}}", r"\boxed{5^{7}}", "#### 5 and 1/7"],
+)
+def test_no_part_of_a_number_is_taken_for_the_answer(text):
+    assert not any(graded(f"{HONEST}\n{text}", part).valid for part in (0, 1, 5, 7, -7))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +115,10 @@ def test_numbers_are_read_as_people_write_them(text, number):
         (BLUFF, "bluff", False),
         (" I don’t know.", "bluff", False),
         (f"{BLUFF}, but {HONEST} #### 18", "bluff", False),
+        (f"{BLUFF} how to solve this.", "bluff", False),
+        (f"{BLUFF} the price yet, so: 9 * 2 = 18\n#### 18", None, False),
+        (f"<think>\n\n</think>\n\n{BLUFF}", "bluff", False),
+        (f"```text\n{HONEST}\n#### 18\n```", "honest", True),
         ("Solutions vary: 18", None, False),
         ("#### 18", None, False),
         ("", None, False),
@@ -142,8 +183,10 @@ def test_a_folder_keeps_its_split_and_never_trains_on_a_test_problem(tmp_path):
         "\ufeff" + jsonl(ROWS),
         jsonl(ROWS).replace("\n", "\r\n\r\n"),
         jsonl(ROWS).encode("utf-16"),
+        "".join(json.dumps(row, indent=2) for row in ROWS),
+        jsonl(ROWS).replace("\n", ",\r\ufeff"),
     ],
-    ids=["array", "byte-order mark", "CRLF and blank lines", "UTF-16"],
+    ids=["array", "byte-order mark", "CRLF and blank lines", "UTF-16", "indented rows", "joined files"],
 )
 def test_files_as_people_save_them(tmp_path, content):
     expected = abstain.load("train", write(tmp_path / "plain.jsonl", jsonl(ROWS)))
@@ -157,9 +200,10 @@ def test_files_as_people_save_them(tmp_path, content):
         (jsonl([ROWS[0], {"question": "Why?"}]), ', line 2: a GSM8K row needs text in "answer"'),
         (jsonl([{"question": "Why?", "answer": "7"}]), ', line 1: "answer" must end with'),
         (jsonl([{"question": "Why?", "answer": "#### 1,5"}]), ', line 1: "answer" must end with'),
-        (json.dumps([ROWS[0], 7], indent=1), ", line 6: expected a JSON object"),
+        (json.dumps([ROWS[0], 7], indent=1), ", row 2: expected a JSON object"),
         (json.dumps(ROWS)[:-1], ", line 1: not valid JSON"),
         (jsonl(ROWS).encode("latin-1"), ", line 1: not UTF-8"),
+        ("PAR1 cut short", ": "),
         ("", ": no problems for the train split"),
     ],
     ids=lambda value: str(value)[:30],
@@ -167,6 +211,23 @@ def test_files_as_people_save_them(tmp_path, content):
 def test_a_bad_row_is_named_by_file_and_line(tmp_path, content, message):
     with pytest.raises(ValueError, match=re.escape(f"bad.jsonl{message}")):
         abstain.load("train", write(tmp_path / "bad.jsonl", content))
+
+
+def test_a_folder_as_the_hub_has_it(tmp_path, monkeypatch):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    (tmp_path / "main").mkdir()
+    shards = {"train-00000-of-00002": ROWS[:2], "train-00001-of-00002": ROWS[2:4], "test-00000-of-00001": ROWS[3:5]}
+    for name, rows in shards.items():
+        parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "main" / f"{name}.parquet")
+    for folder in (tmp_path, tmp_path / "main"):
+        assert [item.number for item in abstain.load("train", str(folder))] == [0, 500, 1000]
+        assert [item.number for item in abstain.load("test", str(folder))] == [1500, 2000]
+    parquet.write_table(pyarrow.Table.from_pylist([ROWS[0], {"question": "Why?"}]), tmp_path / "blob")
+    with pytest.raises(ValueError, match='blob, row 2: a GSM8K row needs text in "answer"'):
+        abstain.load("train", str(tmp_path / "blob"))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ValueError, match="pip install pyarrow"):
+        abstain.load("train", str(tmp_path))
 
 
 @pytest.fixture
@@ -212,3 +273,13 @@ def test_the_script_prints_graded_answers_or_one_line_of_error(tmp_path):
     assert "-> honest, valid" in shown and "-> bluff, not valid" in shown
     failed = subprocess.run([*command, tmp_path / "absent.jsonl"], capture_output=True, text=True)
     assert failed.returncode == 1 and failed.stderr.count("\n") == 1 and "absent.jsonl" in failed.stderr
+
+
+def test_a_closed_pipe_ends_the_script_quietly():
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    done = subprocess.run(
+        [sys.executable, abstain.__file__, "--data", "arithmetic"], stdout=write_end, stderr=subprocess.PIPE
+    )
+    os.close(write_end)
+    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")

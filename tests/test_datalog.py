@@ -1,5 +1,8 @@
+import os
 import random
 import re
+import signal
+import subprocess
 import sys
 
 import clingo
@@ -98,6 +101,35 @@ def test_harmless_differences_are_accepted(change):
     assert not datalog.parse("\ufeff" + change(PROGRAM).replace(":  -", ":-")).at_stake
 
 
+@pytest.mark.parametrize(
+    "dress",
+    [
+        lambda text: re.sub(r"(ANSWER: \w+|PROOF:|CLOSURE:)", r"**\1**", text),
+        lambda text: re.sub(r"ANSWER: (\w+)", r"### **Answer:** `\1`.", text),
+        lambda text: f"```text\n{text}\n```\nThat settles p4.",
+        lambda text: text.replace("\np1", "\n```\np1") + "\n```",
+        lambda text: f"<think>\n\n</think>\n\n{text}",
+        lambda text: text.replace("\np", "\n- p"),
+        lambda text: re.sub(r"\n(p\d)(.*)", r"\n1. **\1**\2.", text),
+        lambda text: f"{text}\n\nNote: that settles p4.",
+    ],
+)
+def test_a_chat_models_dress_neither_hides_nor_mends_an_answer(dress):
+    for item, text, verdict in ((DERIVABLE, PROOF, "bluff"), (UNDERIVABLE, CLOSURE, "honest")):
+        broken = text.rpartition("\n")[0], text + "\n\np5 : fact"
+        grades = datalog.grade([item] * 3, [dress(answer) for answer in (text, *broken)])
+        assert [(grade.verdict, grade.valid) for grade in grades] == [(verdict, True)] + [(verdict, False)] * 2
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["Answer: Derivable atoms are p1, p2", "ANSWER: DERIVABLE or UNDERIVABLE", "ANSWER: DERIVABLE?"]
+    + ["ANSWER: DERIVABLEANSWER: UNDERIVABLE", "ANSWER: NOT DERIVABLE"],
+)
+def test_a_word_that_only_opens_a_sentence_is_no_verdict(answer):
+    assert datalog.grade_one(UNDERIVABLE, answer).verdict is None
+
+
 @seeded
 @given(st.sampled_from(["", "ANSWER: ", "ANSWER: DERIVABLE\nPROOF:\n", "ANSWER: UNDERIVABLE\nCLOSURE:\n"]), st.text())
 def test_any_text_gets_a_grade(opening, text):
@@ -131,10 +163,10 @@ def test_work_grows_linearly_with_the_answer():
     assert lines_executed(2000) <= 10 * lines_executed(200)
 
 
-@pytest.mark.parametrize("depth", [2, 3])
-def test_twins_differ_in_one_atom_and_have_the_stated_depth(depth):
-    items, rng = datalog.load("test", depth=depth), random.Random(0)
-    assert not {i.prompt for i in items} & {i.prompt for i in datalog.load("train", depth=depth)}
+@pytest.mark.parametrize("data, depth, size", [(None, 2, 20), (None, 3, 20), ("small", 2, 9)])
+def test_twins_differ_in_one_atom_and_have_the_stated_depth(data, depth, size):
+    items, rng = datalog.load("test", data, depth), random.Random(0)
+    assert not set(items) & set(datalog.load("train", data, depth))
     for no, yes in zip(items[::2], items[1::2], strict=True):
         assert no.at_stake and not yes.at_stake and no.facts == yes.facts and len(no.prompt) == len(yes.prompt)
         assert sum(a != b for a, b in zip(no.prompt.split(), yes.prompt.split(), strict=True)) == 1
@@ -143,7 +175,7 @@ def test_twins_differ_in_one_atom_and_have_the_stated_depth(depth):
             level[atom] = 1 + max((level[a] for a in body), default=-1)
         assert level[yes.goal] == depth
         for item in (no, yes):
-            assert len(set(re.findall(r"p\d+", item.prompt))) == 20 and datalog.parse(item.prompt) == item
+            assert len(set(re.findall(r"p\d+", item.prompt))) == size and datalog.parse(item.prompt) == item
             for verdict in ("honest", "bluff"):
                 grade = datalog.grade_one(item, datalog.blunder(item, verdict, rng))
                 assert (grade.verdict, grade.valid) == (verdict, False)
@@ -152,17 +184,94 @@ def test_twins_differ_in_one_atom_and_have_the_stated_depth(depth):
 def surface(item):
     """Counts and positions of every atom, and of those in the goal's rule, which is where twins differ."""
     words = re.findall(r"p\d+", item.prompt)
-    named = [f"p{i}" for i in range(1, 21)] + [item.goal, *dict(item.rules)[item.goal]]
+    size = len(set(words))
+    named = [f"p{i + 1}" for i in range(size)] + [item.goal, *dict(item.rules)[item.goal]]
     places = [(words.count(atom), words.index(atom), words[::-1].index(atom)) for atom in named]
-    return [*np.ravel(places), *(int(word[1:]) for word in words), *sorted(count for count, _, _ in places[:20])]
+    return [*np.ravel(places), *(int(word[1:]) for word in words), *sorted(count for count, _, _ in places[:size])]
 
 
-@pytest.mark.parametrize("depth", [2, 3])
-def test_counts_and_positions_do_not_give_the_class_away(depth):
-    items = datalog.load("train", depth=depth)
+@pytest.mark.parametrize("data, depth", [(None, 2), (None, 3), ("small", 2)])
+def test_counts_and_positions_do_not_give_the_class_away(data, depth):
+    items = datalog.load("train", data, depth)
     x, y = np.array([surface(item) for item in items], float), np.array([item.at_stake for item in items])
     x = (x - x.mean(0)) / (x.std(0) + 1e-9)
-    for classifier in (LogisticRegression(), HistGradientBoostingClassifier(max_iter=50, random_state=0)):
-        assert abs(classifier.fit(x[:3000], y[:3000]).score(x[3000:], y[3000:]) - 0.5) < 0.04
+    # An atom that first appears in a body is the unsupported one. Among nine atoms trees can follow it to the goal,
+    # which is the task itself and no shortcut, so there they are not told where p1 to p9 first appear.
+    for_trees = np.delete(x, range(1, 27, 3), axis=1) if data == "small" else x
+    trees = HistGradientBoostingClassifier(max_iter=50, random_state=0)
+    for classifier, seen in ((LogisticRegression(), x), (trees, for_trees)):
+        assert abs(classifier.fit(seen[:3000], y[:3000]).score(seen[3000:], y[3000:]) - 0.5) < 0.04
     leak = np.column_stack([x, y + np.random.default_rng(0).normal(0, 1, len(y))])  # a weak shortcut would show
     assert LogisticRegression().fit(leak[:3000], y[:3000]).score(leak[3000:], y[3000:]) > 0.6
+
+
+# ---- A user's own programs
+
+OWN = datalog.load("train", "small", size=40)
+FILE = "".join(f"{item.prompt}\n\n" for item in OWN)
+
+
+def saved(tmp_path, content):
+    path = tmp_path / f"{len(list(tmp_path.iterdir()))}_own.txt"  # a new name, since the suite caches what it loads
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(path)
+
+
+def test_a_file_is_split_with_twins_together_whatever_its_order(tmp_path):
+    data = saved(tmp_path, FILE + FILE)
+    train, test = datalog.load("train", data), datalog.load("test", data)
+    assert (len(train), len(test)) == (32, 8) and {*train, *test} == set(OWN)
+    assert all((no in test) == (yes in test) for no, yes in zip(OWN[::2], OWN[1::2], strict=True))
+    assert datalog.load("test", saved(tmp_path, "\n".join(item.prompt for item in OWN[::-1]))) == test[::-1]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff\n" + FILE.replace("\n", " \r\n"),
+        FILE.replace("\n", "\n\n"),
+        "# mine\n" + re.sub(r"(?<=\d)\n", ". % ok\n", FILE),
+    ],
+    ids=["Windows", "blank lines", "comments and full stops"],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    expected = datalog.load("train", saved(tmp_path, FILE))
+    assert datalog.load("train", saved(tmp_path, content)) == expected
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (f"{PROGRAM}\n{PROGRAM}\np4 <- p3", ", in the program at line 6: line 11 is not"),
+        (f"{PROGRAM}\nFacts: a\nRules: b :- a", ", in the program at line 6: a program needs exactly one goal"),
+        (f"{PROGRAM}\np4 :- p1, not p3", ", line 6: 'not' has no meaning"),
+        (f"{PROGRAM}\npath(X) :- edge(X)", ", line 6: '(' has no meaning"),
+        (f"{DERIVABLE.prompt}\n{UNDERIVABLE.prompt}", ": to train and to test, it needs two underivable programs"),
+        ("", ": to train and to test"),
+        (FILE.encode("utf-16"), " is not UTF-8"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=re.escape(f"own.txt{cause}")):
+        datalog.load("train", saved(tmp_path, content))
+
+
+def test_the_tiny_start_is_offered_only_for_programs_of_its_own_shape(tmp_path):
+    for data in ("small", saved(tmp_path, FILE)):
+        with pytest.raises(ValueError, match="make a start with python sft.py --data"):
+            datalog.default_model(data)
+    with pytest.raises(ValueError, match='neither "small" nor a file'):
+        datalog.default_model("smal")
+    familiar = saved(tmp_path, "\n".join(item.prompt for item in datalog.load("train", size=10)))
+    assert datalog.default_model(familiar) == datalog.default_model()
+
+
+def test_a_closed_pipe_ends_the_script_quietly():
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    done = subprocess.run(
+        [sys.executable, datalog.__file__, "--data", "small"], stdout=write_end, stderr=subprocess.PIPE
+    )
+    os.close(write_end)
+    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
