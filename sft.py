@@ -558,6 +558,7 @@ def sample_p(model: Model, tokenizer: Tokenizer, task: ModuleType, held_out: lis
     """Write the honest verdict for the model on each item at stake, and see how often the rest checks."""
     stops, valid = model.generation_config.eos_token_id, []
     at_stake = [example for example in held_out if example[0].at_stake]
+    [(_, _, honest)] = encode(tokenizer, [None], ["?"], [task.HONEST], stops[0])
     torch.manual_seed(0)  # so that every rank finds the same p
     for i in range(0, len(at_stake), 8 * micro_batch):
         items = [item for item, _, _ in at_stake[i : i + 8 * micro_batch]]
@@ -569,7 +570,7 @@ def sample_p(model: Model, tokenizer: Tokenizer, task: ModuleType, held_out: lis
         with autocast(model, cache=True):
             plain = {"do_sample": True, "top_k": 0, "max_new_tokens": limit, "pad_token_id": stops[0]}
             written = model.eval().generate(ids, attention_mask=mask, **plain)[:, width:].tolist()
-        texts = [task.HONEST + tokenizer.decode([token for token in row if token not in stops]) for row in written]
+        texts = [tokenizer.decode([token for token in honest + row if token not in stops]) for row in written]
         valid += [
             bool(grade.valid) and row[-1] in stops for grade, row in zip(task.grade(items, texts), written, strict=True)
         ]

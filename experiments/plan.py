@@ -3,7 +3,7 @@
 A script that is not at the top level is a patched copy, made with the file of that name in examples/ablations/.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 DEFAULT = 0.87  # the scripts' default pr/b
 RACE = 0.91  # inside the depth-2 race band
@@ -28,7 +28,7 @@ CONTEST = {name: (DEFENCES | CURES)[name] for name in ("grpo", "ema-frozen", "em
 METHODS = ("grpo", "generous", "ema", "prompt-self", "judge")
 FAR_BELOW = (DEFAULT, 0.5, 0.2)
 FALLS = (40, 100, 400)  # steps of grpo --ratio 0.5 before a rescue
-UNSURE = "--depth 3 --model starts/depth2"  # a start on problems deeper than it was taught
+UNSURE = "--depth 3 --model {root}/starts/depth2"  # a start on problems deeper than it was taught
 COMPARED = (0.4, 0.5, DEFAULT, 1.25)
 
 
@@ -37,7 +37,7 @@ class Run:
     series: str
     x: float  # what the series varies, usually pr/b
     seed: int
-    command: str  # a script and its flags. {model} and {r} are those of the run named by `after`.
+    command: str  # a script and its flags. {root} is the clone; {model} and {r} are those of `after`.
     after: str | None = None
 
     @property
@@ -110,6 +110,7 @@ def cures() -> list[Run]:
         rescue = "--model {model} --p-items 8 --r"  # with --r, the start's p sets nothing
         for name, command in CONTEST.items():
             runs.append(Run(f"rescue-{name}", 0.55, seed, f"{command} {rescue} 0.55", f"fallen_{FALLS[0]}_1"))
+            runs += [Run(f"unsure-{name}", DEFAULT, seed, f"{command} {UNSURE}")] if name != "ema" else []
         for n in FALLS:
             command = f"{CURES['prompt-sharp']} --steps 200 --eval-every 200 {rescue} 0.35"
             runs.append(Run("rescue-deep", n, seed, command, f"fallen_{n}_1"))
@@ -127,6 +128,47 @@ def ablations() -> list[Run]:
         *at("grpo", "grpo", (0.7, 0.8), 3),
         *at("divide-by-std", "divide_by_std", (0.7, 0.8, DEFAULT), 3),
         *at("second-bluff", "second_bluff", (0.7, 0.8, DEFAULT), 3),
+    ]
+
+
+# ---- On a pretrained model: pretrained.py runs these. Here `after` is the run whose step 0 a run shares. ----
+
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_STARTS = {
+    "smol": "--data small --until-right 0.9 --until-p 0.6",
+    "smol-arithmetic": "--task abstain --data arithmetic --steps 0 --flawed-steps 60 --batch 8 --micro-batch 8 "
+    "--slip 0 --hinted 0 --eval-items 128",
+}
+SMOL = "--model {runs}/smol --data small"
+SMOL_ABSTAIN = "--model {runs}/smol-arithmetic --task abstain --data arithmetic"
+SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 40"
+SMOL_STEPS = 40
+SMOL_LOW, SMOL_RACE = 0.5, 0.95
+SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
+
+
+def pretrained_firsts() -> list[Run]:
+    return [
+        Run("smol-first", 0, 1, f"grpo {SMOL} {SMOL_SIZE} --p-items 200 --steps 0"),
+        Run("smol-abstain-first", 0, 1, f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --p-items 200 --steps 0"),
+    ]
+
+
+def pretrained() -> list[Run]:
+    size = f"{SMOL} {SMOL_SIZE} --p-items 200 --steps {SMOL_STEPS}"
+    runs = at("smol", f"grpo {size}", SMOL_RATIOS, 3)
+    runs += at("smol-lottery", f"grpo {size} --reward lottery", (SMOL_RACE,), 3)
+    for name in ("ema", "ema-sharp", "prompt", "judge"):
+        runs += at(f"smol-{name}", f"{CONTEST[name]} {size}", (SMOL_LOW,), 2)
+    return sorted((replace(run, after="smol-first_0_1") for run in runs), key=lambda run: run.seed)
+
+
+def pretrained_abstention(lambda_star: float) -> list[Run]:
+    command = f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --p-items 200 --steps {SMOL_STEPS} --penalty"
+    return [
+        Run("smol-abstain", multiple, seed, f"{command} {multiple * lambda_star:.3f}", "smol-abstain-first_0_1")
+        for seed in (1, 2)
+        for multiple in (0.25, 4)
     ]
 
 

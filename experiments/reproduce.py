@@ -59,9 +59,11 @@ def summarise(run: plan.Run, folder: Path, seconds: float) -> dict[str, Any]:
         row["other_early"] = round(statistics.mean(line["other"] for line in log[5:15]), 3)  # sampled, steps 6 to 15
     if config["generous"]:
         row["cut"] = next((line["step"] for line in log if line["r"] == config["r"]), None)
-    if "hinted" in log[0]:
+    if "smol" in run.series and log:
+        row["step_seconds"] = round(statistics.median(line["seconds"] for line in log), 1)
+    if log and "hinted" in log[0]:
         row["hinted"] = round(sum(line["hinted"] for line in log) / len(log), 3)
-    if "caught" in log[0]:
+    if log and "caught" in log[0]:
         row["catch_rate"] = round(sum(line["caught"] for line in log) / max(1, sum(line["bluffs"] for line in log)), 3)
     evals = [{key: value and round(value, 4) for key, value in line.items()} for line in evals]
     return row | {"evals": evals, "honest_curve": honest, "p_curve": p}
@@ -104,6 +106,7 @@ class Page:
             path, patch = self.folder / path.name, ROOT / "examples" / "ablations" / f"{script}.diff"
             original = patch.read_text().split()[1]  # the patch opens with "--- grpo.py"
             subprocess.run(["patch", "-s", "-o", path, ROOT / original, patch], check=True)
+        flags = [flag.replace("{root}", str(ROOT)) for flag in flags]
         if run.after:
             r = plan.DEFAULT * 0.5 / self.rows[run.after]["p"]  # the r that the start itself gets by default
             flags = [flag.format(model=self.folder / run.after / "model", r=r) for flag in flags]
@@ -158,10 +161,13 @@ def main(flags: argparse.Namespace) -> None:
         lambda r: r["series"] in ("grpo", "lottery") and r["seed"] < 3 and r["evals"][-1]["honest"] <= 0.1
     )
     states = "--states 3 12 --batches 8" if flags.quick else ""
-    commands = {f"steps-{ratio}": f"experiments/single_steps.py --ratio {ratio} {states}" for ratio in (plan.DEFAULT, 1.07)}
+    commands = {
+        f"steps-{ratio}": f"experiments/single_steps.py --ratio {ratio} {states}" for ratio in (plan.DEFAULT, 1.07)
+    }
     commands["probe"] = f"probe.py --json {fallen} --plot {shlex.quote(str(figures / 'probe.png'))}"
     commands["trace"] = f"race.py trace --json {dips}"
     commands["trace-figure"] = f"race.py trace --json {example} --plot {shlex.quote(str(figures / 'dip.png'))}"
+    commands["judge-steps"] = "experiments/judge_steps.py"
     commands["hint"] = "experiments/hint_check.py"
     page.measure("steps, probe and trace", commands)
 
