@@ -1,6 +1,6 @@
 """Is your own training job paying its model to bluff? Reads the rollouts that it logs. Needs no torch and no model.
 
-    python diagnose.py TRL_OUTPUT_DIR --bluff "I don't know"                # log_completions=True
+    python diagnose.py TRL_OUTPUT_DIR --bluff "I don.t know"                # log_completions=True
     python diagnose.py VERL_ROLLOUT_DIR --bluff "(?i)cannot be solved"      # trainer.rollout_data_dir
     python diagnose.py rollouts.csv --bluff "^YES" --at-stake label_is_no   # step, prompt, answer, reward
 
@@ -201,12 +201,12 @@ def break_even(batch: np.ndarray, scale: str, pay: float) -> Estimate:
 
 def find_scale(rows: np.ndarray) -> str | None:
     """The scaling under which the rewards give the logged advantages, if there is one."""
-    rows = rows[np.isfinite(rows["advantage"])]
-    moved = (rows["advantage"] != 0) | (np.nan_to_num(advantages(rows, "none")) != 0)
+    group, bluff, logged = rows["group"], rows["bluff"], np.nan_to_num(rows["advantage"])
+    mixed = np.isin(group, group[bluff]) & np.isin(group, group[~bluff])  # the pay is read from these alone
+    checked = (logged != 0) & (mixed | ~mixed.any())
     for scale in SCALES:
-        ours = np.nan_to_num(advantages(rows, scale))
-        wrong = ~np.isclose(ours, rows["advantage"], rtol=0.02, atol=0.01)
-        if wrong.sum() <= 0.1 * moved.sum():  # a few groups may be cut short
+        agree = np.isclose(advantages(rows, scale), logged, rtol=0.02, atol=0.002)[checked]
+        if agree.sum() >= 0.9 * len(agree):  # a few groups may be cut short
             return scale
     return None
 
@@ -266,7 +266,7 @@ def diagnose(flags: argparse.Namespace) -> Report:
         answers=len(rows),
         advantages="logged" if logged else "computed",
         scale=scale,
-        notes=[*notes, UNSEEN],
+        notes=[*dict.fromkeys(notes), UNSEEN],
     )
 
 
@@ -281,6 +281,7 @@ NAMES = {  # the first that a file has
     "advantage": ("advantage",),
 }
 TRUTH = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+MISSING = (None, "", "None", "null", "NA", "N/A", "n/a")
 VERL_UID = re.compile(r"(?P<rollout>(?P<group>.+)_\d+)_(?P<output>\d+)")
 
 
@@ -301,7 +302,7 @@ def read(flags: argparse.Namespace, notes: list[str]) -> np.ndarray:
         records = READERS[path.suffix.lower()](path)
         rows, batch = [], 0
         try:
-            for row, answer in parse(records, flags):
+            for row, answer in parse(records, flags, notes):
                 rows.append(row)
                 batch = hash((batch, row[1:], answer))  # of all but the step
                 example = example or answer
@@ -350,11 +351,13 @@ def number_groups(keys: np.ndarray) -> np.ndarray:
     return np.unique(keys, return_inverse=True)[1]
 
 
-def parse(records: Iterator[Record], flags: argparse.Namespace) -> Iterator[tuple[tuple, str]]:
+def parse(records: Iterator[Record], flags: argparse.Namespace, notes: list[str]) -> Iterator[tuple[tuple, str]]:
     """One file's answers, each as a ROW and its text."""
     if (first := next(records, None)) is None:
         return
     columns = find_columns(first, flags)
+    if len(columns.rewards) > 1 and not flags.reward:
+        notes.append(f"The reward is taken to be the sum of {list(columns.rewards)!a}.")
     records = chain([first], records)
     if "output" in first and VERL_UID.fullmatch(str(first.get("uid"))) and not flags.prompt:
         records, columns.prompt = verl_rollouts(records, columns.step), "uid"
@@ -424,7 +427,7 @@ def verl_rollouts(records: Iterable[Record], step: str) -> Iterator[Record]:
 
 def number(value: object) -> float:
     try:
-        result = math.nan if value in (None, "", "NA", "null", "None") else float(value)  # type: ignore[arg-type]
+        result = math.nan if value in MISSING else float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         raise ValueError(f"{str(value)[:40]!a} is not a number") from None
     return result if math.isfinite(result) else math.nan

@@ -209,7 +209,7 @@ def test_only_the_models_own_turns_are_searched(read):
 
 
 def test_trls_weights_are_not_logged_so_pay_waits_for_them(tmp_path, read):
-    rows = job(p=0.3, steps=3)
+    rows = job(p=0.3, steps=3) + [row | {"step": 0} for row in job(bluffs=0, steps=1, groups=600)]  # bluffs are rare
     trl(
         tmp_path,
         rows,
@@ -220,8 +220,8 @@ def test_trls_weights_are_not_logged_so_pay_waits_for_them(tmp_path, read):
     )
     blind, told = run(tmp_path), run(tmp_path, "--reward", "checker", "--reward", "modest=0.5")
     assert blind.latest.push == told.latest.push and blind.outlook == "sliding"
-    assert blind.latest.bluff_pay is None and blind.break_even_pay is None and "--reward" in blind.notes[0]
-    assert told.break_even_pay == read(rows).break_even_pay
+    assert blind.latest.bluff_pay is None and blind.break_even_pay is None and "--reward" in blind.notes[1]
+    assert told.break_even_pay == read(rows).break_even_pay and "['checker', 'modest']" in blind.notes[0]
 
 
 def test_a_reward_function_that_returns_none_is_left_out_of_the_sum(tmp_path):
