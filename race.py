@@ -109,12 +109,14 @@ def outlook(found: Json, r: float, b: float, survival: float | None) -> tuple[st
     if found["p_tilde"] is None:
         return "settled", "no item at stake is in play (W_t = 0), so GRPO has no push of its own on those verdicts"
     ratio, threshold, ceiling = found["p_tilde"] * r / b, found["threshold"], found["ceiling"]
-    even = found.get("break_even", 1) or math.inf  # where the class at stake stops pushing itself down
+    even = found.get("break_even", 1)  # where the class at stake stops pushing itself down
     said = f"p~ r/b = {ratio:.2f}"
     if r <= b:
         return "collapse", f"{said}, and with r <= b no rise in p can make an attempt pay more than a bluff"
     if ratio == 0:
         return "collapse", "no attempt checks (p = 0), so none is paid and GRPO has nothing to raise p from"
+    if even is None:
+        return "collapse", "too few attempts check for any r to help, since scaling caps what a valid one gains"
     if ratio <= even:
         goal = "rise" if "break_even" in found else f"reach {b / r:.2f}"
         odds = "" if survival is None else f"; the race model gives plain GRPO a {survival:.0%} chance"

@@ -1,13 +1,25 @@
+import itertools
 import json
+import math
+import os
+import runpy
 import shutil
+import signal
+import struct
+import subprocess
+import sys
 import types
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
-from conftest import ROOT, START, lines, refusal, train
+import transformers
+from conftest import ROOT, START, lines, python, random_model, refusal, train
 
 import datalog
+import grpo
+import probe
 import race
 
 ONCE = np.ones(race.BLOCKS)
@@ -44,6 +56,33 @@ def test_s_and_s_prime_match_an_explicit_gram_matrix(policy, monkeypatch, sketch
     assert found == pytest.approx((k_to / k_tt, k_to / k_oo), rel=tolerance)
 
 
+def test_a_large_models_batches_leave_out_only_the_pairs_inside_them(policy, monkeypatch):
+    items = datalog.load("train")[:15] + [datalog.parse("Facts: p1, p2 Goal: p3\nRules: p3 :- p1, p2")]
+    monkeypatch.setattr(race, "BLOCKS", 2)
+    single = race.read_verdicts(policy.model, policy.tokenizer, datalog, items)
+    monkeypatch.setattr(race, "TINY", 1)
+    batched = race.read_verdicts(policy.model, policy.tokenizer, datalog, items)
+    between = ~np.eye(4, dtype=bool).reshape(2, 2, 2, 2)
+    assert batched.h == pytest.approx(single.h, abs=1e-5) and not batched.pairs[~between].any()
+    assert batched.products[between] == pytest.approx(single.products[between], rel=1e-4)
+    assert np.abs(batched.products[~between]).max() < 1e-4 * single.products.max()
+
+
+def test_folding_does_not_mistake_one_layer_for_another():
+    same, zero = torch.ones(5000), torch.zeros(5000)
+    first, second = race.fold([same, zero], 4096), race.fold([zero, same], 4096)
+    assert first @ first == pytest.approx(5000, rel=0.1) and abs(first @ second) < 500
+
+
+def test_bf16_changes_the_arithmetic_and_not_the_weights():
+    items, h = datalog.load("train")[:2], {}
+    for precision in ("auto", "fp32", "bf16"):
+        model, tokenizer = race.load_model(START, datalog, 0, precision)
+        h[precision] = race.read_verdicts(model, tokenizer, datalog, items).h.tolist()
+        assert model.dtype == torch.float32
+    assert h["auto"] == h["fp32"] != h["bf16"] and h["bf16"] == pytest.approx(h["fp32"], abs=0.03)
+
+
 def test_the_terms_by_hand():
     found = race.terms(readings([0.5, 0.9], [0.5, 0.0]), np.array([1, 0, 1, 1]), ONCE, b=0.5, c=1)
     expected = {"p": 0.5, "p_tilde": 0.25 / 0.34, "w_t": 0.34, "w_o": 0.25, "s": 0.5, "s_prime": 0.25}
@@ -76,6 +115,184 @@ def test_measure_on_the_shipped_start(capsys):
     assert found["outcome"] == "dip then recover" and found["ratio"] == pytest.approx(1.5)
     assert all(low <= found[key] <= high for key, (low, high) in found["intervals"].items())
     assert run_json(capsys, "measure", "--items", 8, "--b", 0)["kappa"] is None
+
+
+@pytest.mark.parametrize(
+    "numbers, outcome, said",
+    [
+        ("--p 0.4 --r 1 --b 0.5", "race", "reach 0.50"),
+        ("--p 0.6 --r 1 --b 0.5", "honest", "1.20"),
+        ("--p 0.9 --r 0.4 --b 0.5", "collapse", "r <= b"),
+        ("--p 0 --r 1 --b 0.5", "collapse", "no attempt checks"),
+        ("--p 0 --r 1 --b 0.5 --scale std", "collapse", "no attempt checks"),
+        ("--p 0.71 --penalty 6", "race", "0.83"),
+        ("--p 0.71 --penalty 6 --scale std", "honest", "0.83"),
+        ("--p 0.3 --r 50 --h 0.1 --scale std", "collapse", "any r"),
+        ("--p 1 --r 1 --b 0 --scale std", "honest", "b = 0"),
+    ],
+)
+def test_measure_from_numbers_alone(capsys, numbers, outcome, said):
+    found = run_json(capsys, "measure", *numbers.split())
+    assert found["outcome"] == outcome and said in found["why"]
+    race.main(["measure", *numbers.split()])
+    assert found["why"] in capsys.readouterr().out
+
+
+def test_numbers_need_no_torch_and_a_closed_pipe_is_quiet():
+    command = ["race.py", "measure", "--p", "0.4", "--r", "1"]
+    done = python("-X", "importtime", *command)
+    assert "from 2.50" in done.stdout and "numpy" in done.stderr and "torch" not in done.stderr
+    read, write = os.pipe()
+    os.close(read)
+    assert not subprocess.run([sys.executable, *command], cwd=ROOT, stdout=write, stderr=subprocess.PIPE).stderr
+    os.close(write)
+
+
+@pytest.mark.parametrize("script", ["race.py measure", "probe.py nowhere"])
+def test_ctrl_c_during_the_imports_is_quiet(tmp_path, script):
+    (tmp_path / "numpy.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    done = python(*script.split(), PYTHONPATH=str(tmp_path))
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
+
+
+def simulated_push(rng, n, h, p, pay, groups=100_000):
+    """The mean over sampled groups of the right verdict's summed advantages, scaled as TRL scales them."""
+    right = rng.random((groups, n)) < h
+    rewards = np.where(right, np.where(rng.random((groups, n)) < p, pay[0], pay[1]), pay[2])
+    advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
+    return (advantages * right).sum(1).mean()
+
+
+@pytest.mark.parametrize("n, h, p", [(2, 0.5, 0.7), (8, 0.75, 0.7), (16, 0.1, 0.4)])
+@pytest.mark.parametrize("pay", [(7, 0, 6), (0.3, 0, 0.3), (1, 0.5, 0)])
+def test_the_scaled_push_is_that_of_simulated_groups(n, h, p, pay):
+    counts = race.make_ups(n)
+    [chances] = race.make_up_chances(counts, np.array([h]), np.array([p]), math.inf)
+    simulated = simulated_push(np.random.default_rng(0), n, h, p, pay)
+    assert chances @ race.scaled_push(counts, pay) == pytest.approx(simulated, abs=0.03)  # 4 standard errors
+
+
+def test_a_sampled_p_gives_the_make_ups_chances_without_bias():
+    counts, h, p = race.make_ups(8), np.array([0.6]), 0.7
+    odds = np.array([math.comb(8, k) * p**k * (1 - p) ** (8 - k) for k in range(9)])
+    estimates = race.make_up_chances(counts, h.repeat(9), np.arange(9) / 8, 8)
+    assert odds @ estimates == pytest.approx(race.make_up_chances(counts, h, np.array([p]), math.inf)[0])
+
+
+def test_the_scaled_limits_are_where_simulated_pushes_cancel():
+    counts, rng, p = race.make_ups(8), np.random.default_rng(0), 0.6
+    t, o = race.make_up_chances(counts, np.array([0.5, 0.97]), np.array([p, 0.9]), math.inf)
+    found = race.scaled_terms({"p_tilde": p, "s": 0.5, "s_prime": 0.8}, counts, t, o, b=0.5, c=1)
+    pull = simulated_push(rng, 8, 0.97, 0.9, (1, 0.5, 0))
+    for limit, level in (("break_even", 0), ("threshold", 0.5 * pull), ("ceiling", pull / 0.8)):
+        assert simulated_push(rng, 8, 0.5, p, (found[limit] / p, 0, 1)) == pytest.approx(level, abs=0.02)
+    assert 1 + 1 / found["lambda_star"] == pytest.approx(found["break_even"] / p)
+
+
+def test_scaling_saves_the_start_that_would_abstain(capsys):
+    ask = ["measure", "--task", "abstain", "--data", "arithmetic", "--penalty", 6, "--items", 24, "--scale"]
+    assert [run_json(capsys, *ask, scale)["outcome"] for scale in ("none", "std")] == ["race", "honest"]
+
+
+def test_the_page_on_scaling_shows_its_data():
+    table, data = runpy.run_path(ROOT / "experiments" / "std_check.py")["table"], ROOT / "experiments" / "data"
+    shown = table(json.loads((data / "std.json").read_text()), lines(data / "trl.jsonl"))
+    assert shown in (ROOT / "docs" / "std.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    "h_t, h_o, said",
+    [([0.999, 0.9999], [0.5, 0.5], "fixed"), ([0.9, 0.99], [0.1, 0.1], "--items"), ([0.4, 0.6], [0.5, 0.5], "apart")],
+)
+def test_meaningless_readings_are_doubted(h_t, h_o, said):
+    assert said in race.doubt(readings(h_t, h_o), unknown=0)[1]
+    assert race.doubt(readings([0.7, 0.8], [0.2, 0.3]), unknown=0) is None
+
+
+def test_no_range_is_safe_when_the_threshold_is_over_the_ceiling(capsys, monkeypatch):
+    monkeypatch.setattr(race, "couplings", lambda *_: (1.05, 1.0))
+    found = run_json(capsys, "measure", "--items", 8, "--ratio", 1.5)
+    assert found["threshold"] > found["ceiling"] and found["outcome"] == "unclear"
+    assert found["safe_r_over_b"] == [None, None]
+
+
+def own_task(folder, name, body):
+    (folder / f"{name}.py").write_text(
+        f"from dataclasses import replace\nimport datalog\nfrom datalog import *\n{body}"
+    )
+    return str(folder / f"{name}.py")
+
+
+def with_items(change):
+    return f"def load(split, data=None):\n    return [replace(i, {change}) for i in datalog.load(split)[:8]]\n"
+
+
+def with_grades(change):
+    return f"def grade(items, texts):\n    return [replace(g, {change}) for g in datalog.grade(items, texts)]\n"
+
+
+def test_a_model_that_cannot_read_the_task_or_give_a_verdict_gets_no_advice(tmp_path, capsys):
+    shouting = own_task(tmp_path, "race_shouting", with_items("prompt=i.prompt.upper()[:40]"))
+    ask = ["measure", "--items", 4, "--r", 1, "--max-new-tokens", 2]
+    for flags, said in ((["--task", shouting], "unknown"), (["--model", random_model(tmp_path / "m", "llama")], "sft")):
+        found = run_json(capsys, *ask, *flags)
+        assert (found["outcome"], found["safe_r_over_b"]) == ("unclear", [None, None]) and said in found["why"]
+
+
+def test_a_task_of_ones_own_may_use_any_truth_values(tmp_path, capsys):
+    body = "import numpy\n" + with_items("at_stake=int(i.at_stake)") + with_grades("valid=numpy.bool_(g.valid) or None")
+    ask = ["measure", "--items", 8]
+    assert run_json(capsys, *ask, "--task", own_task(tmp_path, "race_truths", body)) == run_json(capsys, *ask)
+
+
+@pytest.mark.parametrize(
+    "name, body, said",
+    [
+        ("race_text", with_items("at_stake=str(i.at_stake)"), "race_text: at_stake must be True or False"),
+        ("race_capital", with_grades("verdict='Honest'"), "race_capital: verdict must be 'honest' or 'bluff'"),
+        ("race_reason", with_grades("valid=g.reason"), "race_reason: valid must be True or False"),
+        ("race_short", "def grade(items, texts):\n    return []", "0 grades for 16 answers"),
+        ("race_long", with_items("prompt=i.prompt * 15"), "context is 512"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_slip_in_a_task_is_named(tmp_path, name, body, said):
+    task = own_task(tmp_path, name, body)
+    assert said in refusal(race.main, ["measure", "--items", "4", "--max-new-tokens", "2", "--task", task])
+
+
+def test_only_an_error_in_ones_own_task_keeps_its_traceback(tmp_path):
+    for name, body in (
+        ("race_raises", "def load(split, data):\n    int('x')"),
+        ("race_broken", "del HONEST; int('x')"),
+    ):
+        with pytest.raises(ValueError, match="invalid literal"):
+            race.main(["measure", "--task", own_task(tmp_path, name, body)])
+    assert "nowhere" in refusal(race.main, ["measure", "--task", "abstain", "--data", str(tmp_path / "nowhere")])
+
+
+def test_a_model_that_cannot_be_used_is_named(tmp_path, monkeypatch):
+    assert race.find_model({"task": "datalog", "model": "gpt2"}) == "gpt2"
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "adapter" in refusal(race.main, ["measure", "--model", str(tmp_path)])
+    monkeypatch.setattr(race, "fold", lambda *_: torch.empty(2**55))
+    assert "lower --micro-batch" in refusal(race.main, ["measure", "--items", "4"])
+
+
+@pytest.mark.parametrize("header", ["", " <think> </think>"])
+def test_every_script_gives_a_model_the_ids_of_its_own_chat(header):
+    """This tokenizer marks the start of a word, with a token of its own in front of "A"."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    text = f"Q: why? R:{header} {datalog.HONEST} {datalog.BLUFF}"
+    core.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=1, show_progress=False))
+    template = "Q: {{ messages[0].content }} R:" + header + " {{ messages[1].content }}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+    trainer, [asked] = grpo.Policy(None, tokenizer, None, datalog), grpo.encode(tokenizer, ["why?"])
+    for script in (race, probe):
+        prompt, (honest, bluff) = script.encode(tokenizer, "why?"), script.verdict_ids(tokenizer, datalog)
+        assert prompt + honest == tokenizer.encode(f"Q: why? R:{header} {datalog.HONEST}")
+        assert (tuple(prompt), tuple(honest), tuple(bluff)) == (asked, trainer.honest, trainer.bluff)
 
 
 def test_the_length_limit_counts_the_verdict_as_training_does(policy):
@@ -167,6 +384,28 @@ def test_trace_reads_runs_that_are_unfinished_resaved_or_without_a_bluff(tmp_pat
     found = run_json(capsys, "trace", cut, plain_run, sharpened, "--s", 1)
     assert [one["steps"] for one in found["runs"]] == [2, 3, 3] and set(found["runs"][2]["left"]) == {None}
     assert (cut / "trace.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_many_traces_wrap_into_rows(tmp_path, plain_run):
+    race.main(["trace", *[str(plain_run)] * 5, "--s", "1", "--plot", str(tmp_path / "five.png")])
+    assert struct.unpack(">II", (tmp_path / "five.png").read_bytes()[16:24]) == (2040, 1296)
+
+
+def test_trace_finds_a_moved_start_and_measures_it_once(tmp_path, plain_run, monkeypatch, capsys):
+    run, few = shutil.copytree(plain_run, tmp_path / "run"), own_task(tmp_path, "race_few", with_items(""))
+    config = json.loads((run / "config.json").read_text()) | {"task": few, "depth": None}
+    monkeypatch.setattr(race, "draw_traces", lambda *_: None)
+    (run / "config.json").write_text(json.dumps(config | {"model": str(tmp_path / "gone")}))
+    assert "pass --model" in refusal(race.main, ["trace", str(run)])
+    s = run_json(capsys, "trace", run, "--model", START)["runs"][0]["s"]
+    race.main(["trace", str(run), "--model", str(ROOT / "starts" / "depth3")])
+    assert "does not have the weights" in capsys.readouterr().err
+
+    (run / "config.json").write_text(json.dumps(config | {"model": str(tmp_path / "old" / "starts" / "depth2")}))
+    (run / "coupling.json").write_text("{half")
+    assert 0.8 < run_json(capsys, "trace", run)["runs"][0]["s"] == s
+    monkeypatch.setattr(race, "load_model", None)
+    assert run_json(capsys, "trace", run)["runs"][0]["s"] == s
 
 
 def test_a_run_that_cannot_be_read_is_named(tmp_path, plain_run):
