@@ -59,6 +59,11 @@ def main() -> None:
     examples = [f"{code_env.HONEST} {twin['example']}" for twin in built["train"] + built["test"]]
     print(f"buggy programs exposed by the test in their prompt: {count_valid(buggy, examples)}")
 
+    generated = code_env.load("train", "generated")[::2]
+    with timed(f"grade {len(generated)} counterexamples to generated functions", len(generated)):
+        valid = count_valid(generated, [code_env.demonstrate(item) for item in generated])
+    print(f"valid: {valid}")
+
 
 if __name__ == "__main__":
     main()
