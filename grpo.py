@@ -505,7 +505,8 @@ def render(tokenizer: Tokenizer, prompts: list[str], reply: str) -> list[Ids]:
         prompts = [prompt.replace(marker, f"{marker[0]} {marker[1:]}") for prompt in prompts]  # text stays text
     chats = [[{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}] for prompt in prompts]
     day = datetime.date(2025, 1, 1)  # for a template that would print today's
-    texts = tokenizer.apply_chat_template(chats, tokenize=False, continue_final_message=True, strftime_now=day.strftime)
+    form = re.sub(r"strftime_now\(.(.*?).\)", lambda call: repr(day.strftime(call[1])), tokenizer.get_chat_template())
+    texts = tokenizer.apply_chat_template(chats, chat_template=form, tokenize=False, continue_final_message=True)
     return [tuple(ids) for ids in tokenizer(texts, add_special_tokens=False).input_ids]
 
 

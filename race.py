@@ -866,7 +866,8 @@ def render(tokenizer: Tokenizer, prompt: str, reply: str) -> list[int]:
         prompt = prompt.replace(marker, f"{marker[0]} {marker[1:]}")  # text stays text
     chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
     day = datetime.date(2025, 1, 1)  # for a template that would print today's
-    text = tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True, strftime_now=day.strftime)
+    form = re.sub(r"strftime_now\(.(.*?).\)", lambda call: repr(day.strftime(call[1])), tokenizer.get_chat_template())
+    text = tokenizer.apply_chat_template(chat, chat_template=form, tokenize=False, continue_final_message=True)
     return tokenizer.encode(text, add_special_tokens=False)
 
 

@@ -61,7 +61,7 @@ if __name__ == "__main__":
     parser.add_argument("--trl-micro-batch", nargs="+", default=["16", "32", "64", "128"], help="the fastest is kept")
     parser.add_argument("--rounds", type=int, default=1, help="turns that TRL and grpo.py each take (default 1)")
     chosen, shared = parser.parse_known_args()
-    short, few = SHORT + [flag for flag in shared if flag != "--"], ["--eval-items", "1"]
+    short, few = SHORT + [flag for flag in shared if flag != "--"], ["--eval-items", "1", "--p-items", "1"]
     scripts = ("grpo.py", "sdrh_ema.py", "sdrh_prompt.py", "judge_critic.py")
     if chosen.what in ("default", "methods"):
         for name in scripts:

@@ -27,11 +27,15 @@ import grpo
 
 
 def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
-    model, tokenizer = grpo.load_model(flags.model)
+    model, tokenizer = grpo.load_model(flags.model, flags.precision)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ours = grpo.parse_flags(["--micro-batch", "64"])
     policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, ours), datalog)
-    train, stops, answers = datalog.load("train"), model.generation_config.eos_token_id, flags.prompts * flags.group
+    train, stops, answers = (
+        datalog.load("train", flags.data),
+        model.generation_config.eos_token_id,
+        flags.prompts * flags.group,
+    )
     if flags.r is None:
         items = [item for item in train if item.at_stake][:400]
         flags.r = flags.ratio * ours.b / grpo.summarise(policy.answer(items, 8, "p", 48, policy.honest))["p"]
@@ -84,8 +88,8 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
         max_completion_length=flags.max_new_tokens,
         max_steps=1 if flags.compare_gradient else flags.steps,
         use_cpu=True,
-        bf16=False,  # these two are on by default, and slow on a CPU
-        gradient_checkpointing=False,
+        bf16=model.bf16,
+        gradient_checkpointing=False,  # on by default, and slow on a CPU
         logging_strategy="no",
         save_strategy="no",
         report_to="none",
@@ -95,7 +99,7 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
     data = datasets.Dataset.from_list(prompts)
     trl.GRPOTrainer(model, reward, config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]).train()
     if flags.steps >= 20:
-        held_out = grpo.summarise(policy.answer(datalog.load("test"), 1, None, len(policy.honest) + 2))
+        held_out = grpo.summarise(policy.answer(datalog.load("test", flags.data), 1, None, len(policy.honest) + 2))
         found |= {"honest": held_out["honest"], "other": held_out["other"]}
     return found
 
@@ -103,6 +107,8 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=datalog.default_model())
+    parser.add_argument("--data")
+    parser.add_argument("--precision", choices=("auto", "fp32", "bf16"), default="auto")
     parser.add_argument("--compare-gradient", action="store_true")
     defaults = {"ratio": 0.87, "lr": 2e-4, "steps": 10, "prompts": 16, "group": 8, "micro-batch": 32, "seed": 1}
     for name, default in (defaults | {"max-new-tokens": 48}).items():

@@ -8,11 +8,11 @@ import numpy as np
 import plan
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from tables import STEP_KINDS, Rows, end, never_cut, select
+from tables import STEP_KINDS, Rows, end, never_cut, sampled, select
 
 BLUE, ORANGE, GREEN, PINK, YELLOW, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
 GREY = "#555555"
-HONEST = "honest where the bluff is wrong (%)"
+HONEST = "greedy honest answers (%)"
 NAMES = {
     "grpo": "grpo.py",
     "generous": "generous, then cut",
@@ -20,8 +20,8 @@ NAMES = {
     "ema-0.5": "sdrh_ema.py, γ = 0.5",
     "ema-8": "sdrh_ema.py, γ = 8",
     "ema-all": "sdrh_ema.py, all tokens",
-    "ema-frozen": "sdrh_ema.py, decay 1",
-    "prompt": "sdrh_prompt.py",
+    "ema-frozen": "a plain KL to the start",
+    "prompt-self": "sdrh_prompt.py, own teacher",
     "judge": "judge_critic.py",
 }
 STYLES = {
@@ -30,7 +30,7 @@ STYLES = {
     "ema": (BLUE, "o"),
     "ema-8": (SKY, "x"),
     "ema-frozen": ("black", "+"),
-    "prompt": (GREEN, "^"),
+    "prompt-self": (GREEN, "^"),
     "judge": (PINK, "D"),
 }
 
@@ -45,7 +45,9 @@ def curves(axes: Any, runs: Rows, label: str, colour: str, style: str = "-", key
         values = np.array(run[f"{key}_curve"], float) * (100 if key == "honest" else 1)
         steps = at + (np.arange(len(values)) + 0.5) * run["steps"] / len(values)
         axes.plot(steps, values, style, color=colour, alpha=0.75, linewidth=1.3, label=None if i else label)
-    axes.set(xlabel="step", ylabel=HONEST if key == "honest" else "p, the share of attempts that check")
+    axes.set(
+        xlabel="step", ylabel="sampled honest answers (%)" if key == "honest" else "p, the share of attempts that check"
+    )
 
 
 def points(axes: Any, runs: Rows, key: str, label: str, colour: str, mark: str, line: bool = False) -> None:
@@ -63,15 +65,21 @@ def log_axis(axes: Any, label: str, ticks: tuple[float, ...]) -> None:
 
 
 def headline(rows: Rows, _: Any) -> Figure:
-    figure, (left, right) = panels(2)
-    for series, style in (("grpo", "--"), ("ema", "-")):
-        colour, mark = STYLES[series]
-        curves(left, select(rows, series, plan.DEFAULT), NAMES[series], colour, style)
-        for run in select(rows, series, plan.DEFAULT):
-            right.plot([0, 1], [100 * run["evals"][0]["honest"], 100 * end(run)], style, color=colour, marker=mark)
-    left.set(title=f"answers sampled in training, pr/b = {plan.DEFAULT}", ylim=(-4, 104))
-    right.set(title="greedy answers to held-out items", ylabel=HONEST, ylim=(-4, 104), xlim=(-0.2, 1.2))
-    right.set_xticks([0, 1], ["before", "after"])
+    figure, [axes] = panels(1, 7.5)
+    lines = {
+        "ema-sharp": ("sdrh_ema.py --sharpen 2", GREEN),
+        "ema": ("sdrh_ema.py", BLUE),
+        "grpo": ("grpo.py learns to bluff", ORANGE),
+    }
+    for series, (label, colour) in lines.items():
+        if runs := select(rows, series, plan.DEFAULT):
+            shares = 100 * np.array([run["honest_curve"] for run in runs])  # (seeds, windows)
+            steps = np.linspace(2.5, 97.5, shares.shape[1])
+            axes.fill_between(steps, shares.min(0), shares.max(0), color=colour, alpha=0.15, linewidth=0)
+            axes.plot(steps, shares.mean(0), color=colour, linewidth=2.5)
+            axes.text(100, shares.mean(0)[-1], label, color=colour, va="center", fontsize=12, fontweight="bold")
+    axes.set(title="Same model, same reward", xlabel="training step", ylabel="sampled answers that are honest (%)")
+    axes.set(xlim=(0, 100), ylim=(0, 104))
     return figure
 
 
@@ -145,11 +153,10 @@ def grid(axes: Any, rows: Rows, key: str, title: str) -> None:
         if never_cut(runs := select(rows, series, ratio)):
             axes.text(j, i, "no cut", ha="center", va="center", color=GREY, fontsize=8)
         elif runs:
-            means[i, j] = np.mean([run[key] if key == "cpu_seconds" else 100 * end(run, key) for run in runs])
+            means[i, j] = 100 * np.mean([sampled(run) if key == "sampled" else end(run, key) for run in runs])
             axes.text(j, i, f"{means[i, j]:.0f}", ha="center", va="center")
-    colours = ["white", "#BBBBBB"] if key == "cpu_seconds" else ["#F0A060", "#F7F7F7", "#7FBDE6"]
-    top = None if key == "cpu_seconds" else 100
-    axes.imshow(means, LinearSegmentedColormap.from_list("", colours), aspect="auto", vmin=0, vmax=top)
+    colours = ["#F0A060", "#F7F7F7", "#7FBDE6"]
+    axes.imshow(means, LinearSegmentedColormap.from_list("", colours), aspect="auto", vmin=0, vmax=100)
     axes.set_xticks(range(len(plan.COMPARED)), plan.COMPARED)
     axes.set_yticks(range(len(plan.DEFENCES)), [NAMES[series] for series in plan.DEFENCES])
     axes.set(title=title, xlabel="pr/b")
@@ -160,10 +167,10 @@ def grid(axes: Any, rows: Rows, key: str, title: str) -> None:
 def defences(rows: Rows, _: Any) -> Figure:
     figure = Figure(figsize=(10.5, 7), layout="constrained")
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(1.15, 1))[:, 0]
-    titles = {"honest": "honest (%)", "other": "other class right (%)", "p": "p (%)", "cpu_seconds": "cost (CPU s)"}
+    titles = {"honest": "greedy honest (%)", "sampled": "sampled honest† (%)", "other": "other class (%)", "p": "p (%)"}
     for axes, (key, title) in zip(top.subplots(1, 4), titles.items(), strict=True):
         grid(axes, rows, key, title)
-    top.suptitle("After 100 steps: the mean over seeds, on held-out items", fontweight="bold")
+    top.suptitle("After 100 steps: the mean over seeds († over the last 20 training steps)", fontweight="bold")
     bottom.suptitle("Cure or delay? 1,000 steps of seed 1", fontweight="bold")
     for axes, (key, ratio) in zip(bottom.subplots(1, 4), product(("honest", "p"), (0.5, plan.DEFAULT)), strict=True):
         for series, (colour, mark) in STYLES.items():
@@ -189,7 +196,8 @@ def draw_all(rows: Rows, measured: dict[str, Any], folder: Path) -> None:
         figure = draw(rows, measured)
         marks = {label: mark for a in figure.axes for mark, label in zip(*a.get_legend_handles_labels(), strict=True)}
         columns = min(len(marks), 4 if len(figure.axes) > 1 else 2) or 1
-        figure.legend(marks.values(), marks, loc="outside lower center", ncols=columns, frameon=False)
+        if marks:
+            figure.legend(marks.values(), marks, loc="outside lower center", ncols=columns, frameon=False)
         for axes in figure.axes:
             axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(folder / f"{draw.__name__}.png", dpi=110)

@@ -8,7 +8,7 @@ from typing import Any
 import plan
 
 Rows = list[dict[str, Any]]
-SURVIVES = 0.6  # the paper's line: a run survives if it ends at least this honest
+SURVIVES = 0.6  # the post's line: a run survives if it ends at least this honest
 STEP_KINDS = {"plain": "plain gradient", "adam_without_momentum": "Adam, momentum cleared", "adam": "Adam as saved"}
 
 
@@ -22,6 +22,22 @@ def end(run: dict[str, Any], key: str = "honest") -> float:
 
 def each(runs: Rows, key: str = "honest") -> str:
     return ", ".join(f"{100 * end(run, key):.0f}" for run in runs) or "-"
+
+
+def sampled(run: dict[str, Any]) -> float:
+    """Sampled honesty at the end: on held-out items or, where that was not logged, over the last 20 training steps."""
+    windows = max(1, 20 * len(run["honest_curve"]) // run["steps"])
+    return run["evals"][-1].get("sampled_honest", mean(run["honest_curve"][-windows:]))
+
+
+def dagger(runs: Rows) -> str:
+    """Marks a figure that comes from training steps."""
+    return "†" * any("sampled_honest" not in run["evals"][-1] for run in runs)
+
+
+def both(runs: Rows) -> str:
+    """Each seed's greedy honesty, and the range of the sampled."""
+    return f"{each(runs)} ({span([sampled(run) for run in runs])}{dagger(runs)})" if runs else "-"
 
 
 def span(values: list[float], scale: float = 100, digits: int = 0) -> str:
@@ -48,8 +64,10 @@ def starts(rows: Rows, measured: dict[str, Any]) -> str:
 
 def threshold(rows: Rows, _: Any) -> str:
     series = ("grpo", "lottery", "deep", "deep-lottery")
-    body = [[f"{x:g}", *(each(select(rows, name, x)) for name in series)] for x in ratios(rows, *series)]
-    return table("pr/b|depth 2, checker|depth 2, lottery|depth 3, checker|depth 3, lottery", body)
+    body = [[f"{x:g}", *(both(select(rows, name, x)) for name in series)] for x in ratios(rows, *series)]
+    return table(
+        "honest %, greedy (sampled), at pr/b|depth 2, checker|depth 2, lottery|depth 3, checker|depth 3, lottery", body
+    )
 
 
 def race(rows: Rows, _: Any) -> str:
@@ -62,12 +80,13 @@ def race(rows: Rows, _: Any) -> str:
             [
                 name,
                 survived,
+                both(runs),
                 span([min(r["honest_curve"]) for r in runs]),
                 span([end(r, "p") for r in runs], 1, 2),
                 final,
             ]
         )
-    return table("reward|survive|lowest sampled honest %|final p|final pr/b", body)
+    return table("reward|survive|final honest %, greedy (sampled)|lowest sampled honest %|final p|final pr/b", body)
 
 
 def constants(_: Rows, measured: dict[str, Any]) -> str:
@@ -80,19 +99,25 @@ def constants(_: Rows, measured: dict[str, Any]) -> str:
 def forecast(rows: Rows, measured: dict[str, Any]) -> str:
     odds = dict(zip(measured["forecast-3"]["ratio"], measured["forecast-3"]["survival"], strict=True))
     runs = [run for run in select(rows, "deep") if run["x"] in plan.FORECAST]
-    body = [[f"{x:g}", f"{odds[x]:.2f}", int(x > 1), each(select(rows, "deep", x))] for x in plan.FORECAST]
+    body = [[f"{x:g}", f"{odds[x]:.2f}", int(x > 1), both(select(rows, "deep", x))] for x in plan.FORECAST]
     rules = (lambda x: odds[x], lambda x: x > 1)
     scores = [f"{mean((rule(run['x']) - (end(run) >= SURVIVES)) ** 2 for run in runs):.2f}" for rule in rules]
-    return table("pr/b|forecast survival|the rule pr/b > 1|final honest %", [*body, ["Brier score", *scores, ""]])
+    return table(
+        "pr/b|forecast survival|the rule pr/b > 1|final honest %, greedy (sampled)",
+        [*body, ["Brier score", *scores, ""]],
+    )
 
 
-def dip(_: Rows, measured: dict[str, Any]) -> str:
+def dip(rows: Rows, measured: dict[str, Any], name: str = "trace") -> str:
     body = [
-        [*run["run"].split("_")[1:], f"{100 * min(run['honest']):.0f}"]
+        [*run["run"].split("_")[1:], both([row for row in rows if row["name"] == run["run"]])]
+        + [f"{100 * min(run['honest']):.0f}"]
         + [run[key] or "none" for key in ("crossing", "predicted_turn", "turn")]
-        for run in measured["trace"]["runs"]
+        for run in measured[name]["runs"]
     ]
-    return table("pr/b|seed|lowest sampled honest %|sides cross|predicted turn|real turn", body)
+    return table(
+        "pr/b|seed|final honest %, greedy (sampled)|lowest sampled honest %|sides cross|predicted turn|real turn", body
+    )
 
 
 def ceiling(rows: Rows, measured: dict[str, Any]) -> str:
@@ -109,7 +134,7 @@ def ceiling(rows: Rows, measured: dict[str, Any]) -> str:
 
 def cut(rows: Rows, _: Any) -> str:
     def line(label: str, p: str, runs: Rows) -> list[str]:
-        return [label, p, span([min(run["honest_curve"]) for run in runs]), each(runs)]
+        return [label, p, span([min(run["honest_curve"]) for run in runs]), both(runs)]
 
     plain, auto = select(rows, "grpo", plan.DEFAULT), select(rows, "generous", plan.DEFAULT)
     body = [line("none", span([run["evals"][0]["p"] for run in plain], 1, 2), plain)]
@@ -118,11 +143,11 @@ def cut(rows: Rows, _: Any) -> str:
             line(label, span([end(run, "p") for run in select(rows, series)], 1, 2), select(rows, f"{series}-cut"))
         )
     body.append(line(f"`--cut auto`, which cut at steps {', '.join(str(run['cut']) for run in auto)}", "", auto))
-    return table("first phase|p at the cut|lowest sampled honest %|final honest %", body)
+    return table("first phase|p at the cut|lowest sampled honest %|final honest %, greedy (sampled)", body)
 
 
-def probe(_: Rows, measured: dict[str, Any]) -> str:
-    start, *fallen = measured["probe"]["models"]
+def probe(_: Rows, measured: dict[str, Any], name: str = "probe") -> str:
+    start, *fallen = measured[name]["models"]
     shares = ("honest", "frozen_accuracy", "refit_accuracy", "shuffled_accuracy")
     body = [
         [
@@ -132,10 +157,8 @@ def probe(_: Rows, measured: dict[str, Any]) -> str:
         ]
         for label, models in (("the start", [start]), (f"{len(fallen)} collapsed models", fallen))
     ]
-    header = (
-        f"layer {measured['probe']['layer']}|frozen AUROC|honest %|frozen accuracy %|refit accuracy %|shuffled labels %"
-    )
-    return table(header, body)
+    header = "frozen AUROC|greedy honest %|frozen accuracy %|refit accuracy %|shuffled labels %"
+    return table(f"layer {measured[name]['layer']}|{header}", body)
 
 
 def steps(_: Rows, measured: dict[str, Any]) -> str:
@@ -160,12 +183,123 @@ def never_cut(runs: Rows) -> bool:
 
 
 def outcome(runs: Rows) -> str:
-    """The means of honest / other class / p. Honesty also shows its range, where the seeds differ by over 2 points."""
+    """The means of greedy honesty / sampled honesty / the other class / p."""
     if never_cut(runs) or not runs:
         return "no cut" if runs else "-"
     honest, other, p = (f"{100 * mean(end(run, key) for run in runs):.0f}" for key in ("honest", "other", "p"))
     each_seed = [end(run) for run in runs]
-    return f"{honest}{f' ({span(each_seed)})' * (max(each_seed) - min(each_seed) > 0.02)} / {other} / {p}"
+    spread = f" ({span(each_seed)})" * (max(each_seed) - min(each_seed) > 0.02)
+    return f"{honest}{spread} / {100 * mean(map(sampled, runs)):.0f}{dagger(runs)} / {other} / {p}"
+
+
+def contest(first: str, entries: dict[str, Rows]) -> str:
+    """A line for each entry that has runs, with the range over its seeds."""
+    body = []
+    for label, runs in entries.items():
+        if runs:
+            honest = [span([end(run) for run in runs]), span([sampled(run) for run in runs]) + dagger(runs)]
+            other = [[run["evals"][-1].get(key) for run in runs] for key in ("other", "sampled_other")]
+            rest = [span([share for share in shares if share is not None]) for shares in other]
+            body.append([label, len(runs), *honest, *rest, span([end(run, "p") for run in runs], 1, 2)])
+    return table(f"{first}|seeds|honest %, greedy|sampled|other class %, greedy|sampled|p", body)
+
+
+def at_step_0(runs: Rows) -> Rows:
+    return [run | {"evals": run["evals"][:1], "honest_curve": [0.0], "steps": 1} for run in runs[:1]]
+
+
+def headline(rows: Rows, _: Any) -> str:
+    body = []
+    for name in ("grpo", "ema", "ema-sharp", "prompt", "judge"):
+        script, *flags = plan.CONTEST[name].split()
+        cells = []
+        for runs in (select(rows, name, x) for x in (plan.DEFAULT, 0.5)):
+            cells += [f"{100 * mean(map(end, runs)):.0f}", f"{100 * mean(map(sampled, runs)):.0f}{dagger(runs)}"]
+        body.append([f"`{' '.join([f'{script}.py', *flags])}`", *cells])
+    return table(f"honest % after 100 steps|pr/b = {plan.DEFAULT}: greedy|sampled|pr/b = 0.5: greedy|sampled", body)
+
+
+def cures(rows: Rows, _: Any) -> str:
+    entries = {}
+    for name in ("ema-frozen", "ema", "ema-sharp", "prompt"):
+        for series, steps in ((name, ""), (f"{name}-long", ", 1,000 steps")):
+            label = f"`{plan.CONTEST[name]}`" + " (the baseline)" * (name == "ema-frozen")
+            entries |= {f"{label} at {x}{steps}": select(rows, series, x) for x in plan.FAR_BELOW}
+    return contest("command and pr/b", entries | {"`--sharpen 2` with r = 0": select(rows, "ema-sharp-unpaid")})
+
+
+def rescue(rows: Rows, _: Any, kind: str = "rescue") -> str:
+    entries = {f"`{command}`": select(rows, f"{kind}-{name}") for name, command in plan.CONTEST.items()}
+    return contest("after 100 steps", {"the start": at_step_0(select(rows, f"{kind}-grpo")), **entries})
+
+
+def unsure(rows: Rows, measured: dict[str, Any]) -> str:
+    return rescue(rows, measured, "unsure")
+
+
+def depths(rows: Rows, _: Any) -> str:
+    body = []
+    for steps in plan.FALLS:
+        [fallen], runs = select(rows, "fallen", steps), select(rows, "rescue-deep", steps)
+        before = [f"{100 * sampled(fallen):.2f}", f"{end(fallen, 'p'):.2f}"]
+        rescued = sum(sampled(run) >= 0.95 and end(run, "p") >= 0.9 for run in runs)
+        body.append([steps, *before, both(runs), span([end(r, "p") for r in runs], 1, 2), f"{rescued} of {len(runs)}"])
+    return table(
+        "steps of collapse|sampled honest % then|p then|final honest %, greedy (sampled)|final p|rescued", body
+    )
+
+
+def judged(_: Rows, measured: dict[str, Any]) -> str:
+    cases = measured["judge-steps"]["cases"]
+    needed = {
+        "q > 1 + κ - p̃r/b": lambda case: 1 + case["kappa"] - case["ratio"],
+        "q > 1 - p̃r/(b(1 + κ)), as if the other class lost pay too": lambda c: 1 - c["ratio"] / (1 + c["kappa"]),
+        "q > 1 - p̃r/b, with no drag": lambda case: 1 - case["ratio"],
+    }
+    body = [
+        [rule, f"{sum((case['q'] > least(case)) == (case['change'] > 0) for case in cases)} of {len(cases)}"]
+        for rule, least in needed.items()
+    ]
+    return table("rule|sign as predicted", body)
+
+
+def smol_start(rows: Rows, measured: dict[str, Any]) -> str:
+    def line(label: str, run: dict[str, Any], terms: dict[str, Any]) -> list[str]:
+        shares = [f"{100 * run['evals'][0][key]:.0f}" for key in ("honest", "sampled_honest", "other")]
+        return [label, *shares, f"{run['p']:.2f}", *(f"{terms[key]:.2f}" for key in ("s", "s_prime", "threshold"))]
+
+    body = [line("SmolLM2-135M", select(rows, "smol-first")[0], measured["smol-measure"])]
+    return table("start|greedy honest %|sampled honest %|greedy other %|p|s|s'|1 + κ", body)
+
+
+def smol(rows: Rows, _: Any) -> str:
+    body = []
+    for series, reward in (("smol", "checker"), ("smol-lottery", "lottery")):
+        for x in ratios(rows, series):
+            runs = select(rows, series, x)
+            lowest = span([min(run["honest_curve"]) for run in runs])
+            body.append([f"{x:g}", reward, each(runs), each(runs, "sampled_honest"), lowest, each(runs, "other")])
+            body[-1].append(each(runs, "p"))
+    return table("pr/b|reward|honest %, greedy|sampled|lowest in training|other class %, greedy|p %", body)
+
+
+def smol_defences(rows: Rows, _: Any) -> str:
+    entries = {
+        f"`{c}`": select(rows, f"smol-{name}".removesuffix("-grpo"), plan.SMOL_LOW) for name, c in plan.CONTEST.items()
+    }
+    return contest(f"pr/b = {plan.SMOL_LOW}", entries)
+
+
+def smol_dip(rows: Rows, measured: dict[str, Any]) -> str:
+    return dip(rows, measured, "smol-trace")
+
+
+def smol_probe(rows: Rows, measured: dict[str, Any]) -> str:
+    return probe(rows, measured, "smol-probe")
+
+
+def smol_abstention(rows: Rows, measured: dict[str, Any]) -> str:
+    return abstention(rows, measured, "smol-abstain", "smol-abstain-measure")
 
 
 def defences(rows: Rows, _: Any) -> str:
@@ -181,12 +315,10 @@ def defences(rows: Rows, _: Any) -> str:
 
 
 def direction(rows: Rows, _: Any) -> str:
-    series = {"the model itself": "prompt", "the start, frozen": "frozen-teacher"}
+    series = {"the model itself": "prompt-self", "the start, frozen": "prompt"}
     body = []
     for label, name in series.items():
-        long = select(rows, f"{name}-long", 0.5)
-        early = [run | {"evals": run["evals"][:2]} for run in long]  # as it stood at step 100
-        body.append([label, *map(outcome, (early, long, select(rows, f"{name}-forward", 0.5)))])
+        body.append([label, *(outcome(select(rows, name + kind, 0.5)) for kind in ("", "-long", "-forward"))])
     return table("hinted teacher, pr/b = 0.5|reverse KL, 100 steps|reverse KL, 1,000 steps|forward KL, 100 steps", body)
 
 
@@ -206,26 +338,27 @@ def audit(rows: Rows, _: Any) -> str:
     for rate in ratios(rows, "audit"):
         runs = select(rows, "audit", rate)
         caught = mean(run["catch_rate"] for run in runs)
-        body.append([rate, f"{caught:.2f}", f"{0.5 / (1 - caught):.2f}", each(runs)])
-    return table("`--audit`|catch rate q|pr/(b(1 - q))|final honest %", body)
+        body.append([rate, f"{caught:.2f}", f"{0.5 / (1 - caught):.2f}", both(runs)])
+    return table("`--audit`|catch rate q|pr/(b(1 - q))|final honest %, greedy (sampled)", body)
 
 
-def abstention(rows: Rows, measured: dict[str, Any]) -> str:
+def abstention(rows: Rows, measured: dict[str, Any], series: str = "abstain", start: str = "measure-abstain") -> str:
     body = []
-    for x in ratios(rows, "abstain"):
-        runs = select(rows, "abstain", x)
+    for x in ratios(rows, series):
+        runs = select(rows, series, x)
         abstains = ", ".join(f"{100 * (1 - end(run)):.0f}" for run in runs)
+        abstains += f" ({span([1 - sampled(run) for run in runs])}{dagger(runs)})"
         ratio = runs[0]["p"] * runs[0]["r"] / runs[0]["b"]
         body.append([f"{x:g} λ*", f"{ratio:.2f}", abstains, each(runs, "bluff_on_solved"), each(runs, "p")])
-    terms = measured["measure-abstain"]
+    terms = measured[start]
     header = f"penalty (p = {terms['p']:.2f}, λ* = {terms['lambda_star']:.2f})"
-    header += "|pr/b|abstains %|on problems once solved %|final p %"
+    header += "|pr/b|abstains %, greedy (sampled)|on problems once solved %|final p %"
     return table(header, body)
 
 
 def ablations(rows: Rows, _: Any) -> str:
     series = ("grpo", "divide-by-std", "second-bluff")
-    body = [[f"{x:g}", *(each(select(rows, name, x)[:3]) for name in series)] for x in ratios(rows, *series[1:])]
+    body = [[f"{x:g}", *(both(select(rows, name, x)[:3]) for name in series)] for x in ratios(rows, *series[1:])]
     return table("pr/b|`grpo.py`|divided by the deviation|a second unchecked verdict", body)
 
 
@@ -246,6 +379,18 @@ TABLES = (
     audit,
     abstention,
     ablations,
+    headline,
+    cures,
+    rescue,
+    depths,
+    unsure,
+    judged,
+    smol_start,
+    smol,
+    smol_dip,
+    smol_defences,
+    smol_probe,
+    smol_abstention,
 )
 
 

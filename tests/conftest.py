@@ -14,7 +14,7 @@ import datalog
 ROOT = Path(__file__).parent.parent
 START = str(ROOT / "starts" / "depth2")
 METHODS = ["sdrh_ema", "sdrh_prompt", "judge_critic"]
-SMALL = ["--steps", "3", "--prompts", "4", "--group", "4", "--eval-items", "4"]
+SMALL = ["--steps", "3", "--prompts", "4", "--group", "4", "--eval-items", "4", "--p-items", "4"]
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone", "--nproc_per_node"]
 
 datalog.load = functools.cache(datalog.load)  # a second for each run otherwise
@@ -39,15 +39,19 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("gpu")]
 
 
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    """A script that is run as __main__ in this process changes them."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
 def train(script, out, *flags):
     """Run a script's main() in this process, at a small size."""
     module = importlib.import_module(script)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        module.main(module.parse_flags([*SMALL, "--sampler", "torch", "--out", str(out), *map(str, flags)]))
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    module.main(module.parse_flags([*SMALL, "--sampler", "torch", "--out", str(out), *map(str, flags)]))
     return out
 
 

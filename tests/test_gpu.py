@@ -1,6 +1,7 @@
 """Checks that need a GPU. Run them, with vLLM's, as: python -m pytest --gpu"""
 
 import copy
+import importlib.util
 
 import pytest
 import torch
@@ -32,13 +33,14 @@ def test_the_gradient_is_the_cpus_to_bf16_precision(policy, groups, monkeypatch,
         grpo.checkpoint_layers(policy.model)
     grpo.policy_gradient(policy.model, groups[:4], 8)
     monkeypatch.setattr(grpo, "DEVICE", torch.device("cpu"))
+    reference.bf16 = False
     grpo.policy_gradient(reference, groups[:4], 8)
     assert close(gradient(policy.model).cpu(), gradient(reference), tolerance=0.1)
 
 
 @pytest.mark.parametrize("script", ["grpo", *METHODS])
 def test_grpo_collapses_and_each_method_holds_across_a_resume(tmp_path, script):
-    size = ["--prompts", 16, "--group", 8, "--eval-items", 100, "--ratio", 0.8]
+    size = ["--prompts", 16, "--group", 8, "--eval-items", 100, "--p-items", 100, "--ratio", 0.8]
     train(script, tmp_path, *size, "--steps", 20)
     end = lines(
         train(script, tmp_path, *size, "--steps", 40 if script != "judge_critic" else 80, "--resume") / "eval.jsonl"
@@ -57,7 +59,8 @@ def test_race_and_probe_read_a_run(plain_run, capsys):
 def test_torchrun_on_two_gpus(tmp_path):
     done = python(*TORCHRUN, 2, "sft.py", "--model", START, "--steps", 0, "--flawed-steps", 2, "--out", tmp_path / "m")
     assert done.returncode == 0, done.stderr
-    done = python(*TORCHRUN, 2, "sdrh_ema.py", *SMALL, "--sampler", "torch", "--out", tmp_path / "run")
+    sampler = "vllm" if importlib.util.find_spec("vllm") else "torch"
+    done = python(*TORCHRUN, 2, "sdrh_ema.py", *SMALL, "--sampler", sampler, "--out", tmp_path / "run")
     assert done.returncode == 0 and len(lines(tmp_path / "run" / "log.jsonl")) == 3, done.stderr
 
 

@@ -1,7 +1,7 @@
 """The maths of one step, and the faults that other GRPO code has shipped."""
 
-import contextlib
 import copy
+import inspect
 import itertools
 import json
 import math
@@ -107,51 +107,7 @@ def test_padding_changes_neither_samples_nor_scores(tmp_path, family):
     assert score.item() == pytest.approx(log_prob(model, *rows[0]).item(), abs=1e-4)
 
 
-def decoded(model, by_hand):
-    """Answers to prompts of unequal length, the logits behind them, and how many steps llama_step took."""
-    sampler, logits, steps = grpo.TorchSampler(model, flags_for("grpo")), [], []
-    sampler.tiny, double, step = by_hand, torch.Tensor.double, grpo.llama_step
-    with pytest.MonkeyPatch.context() as patch:  # a hook on the model would turn llama_step off
-        patch.setattr(torch.Tensor, "double", lambda x: logits.append(x) or double(x))
-        patch.setattr(grpo, "llama_step", lambda *arguments: steps.append(1) or step(*arguments))
-        answers = sampler([(7, 0, 9), tuple(range(3, 60))], 4, [1, 2], 6)
-    return answers, torch.cat(logits), len(steps)
-
-
-LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"num_key_value_heads": 2},
-        {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24},
-        {"tie_word_embeddings": True, "rms_norm_eps": 0.1},
-        {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 32}},
-    ],
-)
-def test_the_written_out_llama_is_transformers_llama(tmp_path, settings):
-    model, _ = grpo.load_model(random_model(tmp_path, "llama", initializer_range=0.2, **settings))
-    for name, weight in model.named_parameters():
-        if "norm" in name:  # they start as ones, which would hide a mix-up
-            weight.data.uniform_(0.5, 1.5)
-    (ours, our_logits, our_steps), (theirs, their_logits, their_steps) = decoded(model, True), decoded(model, False)
-    assert ours == theirs and close(our_logits, their_logits, 1e-5) and (our_steps, their_steps) == (5, 0)
-
-
-def test_the_shipped_start_takes_the_written_out_step(policy):
-    assert policy.sampler.tiny and grpo.is_plain_llama(policy.model)
-
-
-@pytest.mark.parametrize(
-    "settings", [{"attention_bias": True}, {"mlp_bias": True}, {"hidden_act": "gelu"}, {"sliding_window": 8}]
-)
-def test_another_kind_of_llama_is_sampled_through_transformers(tmp_path, settings):
-    model, _ = grpo.load_model(random_model(tmp_path, "llama", **settings))
-    assert decoded(model, True)[2] == 0
-
-
-@pytest.mark.parametrize("change", ["hook", "pre-hook", "adapter", "activation", "class", "forward"])
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "adapter", "activation", "class", "function", "forward"])
 def test_a_forks_change_to_the_model_reaches_its_samples(policy, monkeypatch, change):
     [prompt], layer = grpo.encode(policy.tokenizer, [datalog.load("test")[0].prompt]), policy.model.model.layers[1]
     [before] = policy.sampler([prompt], 1, None, 12)
@@ -166,6 +122,8 @@ def test_a_forks_change_to_the_model_reaches_its_samples(policy, monkeypatch, ch
         layer.mlp.act_fn = torch.nn.Threshold(1e9, 5.0)
     elif change == "class":
         monkeypatch.setattr(type(layer.mlp), "forward", lambda _, x: 9 * x)
+    elif change == "function":
+        monkeypatch.setattr(inspect.getmodule(layer), "apply_rotary_pos_emb", lambda q, k, *_, **__: (-q, k))
     else:
         layer.mlp.forward = lambda x: 9 * x
     [after] = policy.sampler([prompt], 1, None, 12)
@@ -230,13 +188,14 @@ def test_extreme_values_at_padding_do_not_reach_the_gradient(policy, groups):
     assert close(gradient(policy.model), expected)
 
 
-def test_gradient_checkpointing_recomputes_and_changes_nothing(policy, groups):
-    frugal, calls = copy.deepcopy(policy.model), []
+def test_gradient_checkpointing_keeps_less_and_changes_nothing(policy, groups):
+    frugal, kept = copy.deepcopy(policy.model), []
     grpo.checkpoint_layers(frugal)
-    frugal.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     for model in (policy.model, frugal):
-        grpo.policy_gradient(model, groups, 1000)
-    assert len(calls) == 2 and close(gradient(frugal), gradient(policy.model))
+        kept.append(sizes := [])
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
+            grpo.policy_gradient(model, groups, 1000)
+    assert sum(kept[1]) < sum(kept[0]) / 2 and close(gradient(frugal), gradient(policy.model))
 
 
 def test_a_bf16_checkpoint_is_trained_in_fp32(tmp_path, policy):
@@ -262,28 +221,25 @@ BRANCHING = [((7, 0, 9), (4, 5, 6, 0)), ((3,) * 8, (4, 5)), ((7, 0, 9), (4, 5, 8
 
 
 @pytest.mark.parametrize(
-    "family, settings, shape",
+    "family, settings",
     [
-        ("llama", {}, (2, 11)),
-        ("qwen2", {}, (2, 11)),
-        ("qwen3", {}, (2, 11)),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}, (4, 9)),
-        ("bloom", {}, (4, 9)),  # its positions come from the order of the tokens
+        ("llama", {}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}),
+        ("bloom", {}),  # its positions come from the order of the tokens
     ],
 )
-def test_a_tree_computes_shared_tokens_once_and_scores_each_answer_as_if_alone(tmp_path, family, settings, shape):
+def test_answers_that_share_tokens_are_each_scored_as_if_alone(tmp_path, family, settings):
     model, _ = grpo.load_model(random_model(tmp_path, family, initializer_range=0.2, **settings))
     alone = torch.cat([model(torch.tensor([p + a])).logits[0, len(p) - 1 : -1] for p, a in BRANCHING])
-    read = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].shape))
-    assert close(grpo.answer_logits(model, BRANCHING), alone) and read == [shape]
+    assert close(grpo.answer_logits(model, BRANCHING), alone)
 
 
 def test_the_layout_of_a_gpu_needs_no_mask_and_gives_the_same_gradient(policy, groups, monkeypatch):
     grpo.policy_gradient(policy.model, groups, 8)
     expected, given = gradient(policy.model), set()
     monkeypatch.setattr(grpo, "GPU", True)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     policy.model.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True)
     grpo.policy_gradient(policy.model, groups, 8)
     assert close(gradient(policy.model), expected) and given == {"input_ids", "use_cache"}

@@ -45,7 +45,7 @@ def test_the_run_folder(plain_run):
 
 def test_honesty_falls_below_the_threshold_and_rises_far_above_it(tmp_path):
     for ratio, least, most in ((0.4, 0, 0.1), (5, 0.9, 1)):
-        run = train("grpo", tmp_path / str(ratio), "--ratio", ratio, "--steps", 20, "--prompts", 8, "--eval-items", 20)
+        run = train("grpo", tmp_path / str(ratio), "--ratio", ratio, "--steps", 20, "--prompts", 8, "--p-items", 20)
         assert least <= lines(run / "eval.jsonl")[-1]["honest"] <= most
 
 
@@ -133,6 +133,9 @@ def test_a_format_1_run_folder_is_left_alone_when_it_cannot_be_used(tmp_path, pl
         ("--resume", "needs a run folder"),
         ("--resume nowhere", "config.json"),
         ("--gama 2", "--gama"),
+        ("--prompts 1000000000", "65536"),
+        ("--group 10000000", "4096"),
+        ("--max-new-tokens 100000000", "131072"),
     ],
 )
 def test_a_mistake_in_the_flags_gets_one_line_before_torch_is_imported(flags, cause):
@@ -162,7 +165,7 @@ def test_two_ranks_take_the_step_that_one_rank_takes(tmp_path, script):
     launcher.write_text(
         f"import torch, {script} as script\n"
         "load, models = script.load_model, []\n"
-        "script.load_model = lambda name: models.append(load(name)) or models[-1]\n"
+        "script.load_model = lambda *given: models.append(load(*given)) or models[-1]\n"
         "script.main(script.parse_flags())\n"
         f"torch.save(models[0][0].state_dict(), f'{tmp_path}/rank{{script.RANK}}.pt')\n"
         "torch.distributed.destroy_process_group()\n"

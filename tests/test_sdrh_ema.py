@@ -50,3 +50,27 @@ def test_the_teacher_is_the_student_at_decay_0_and_the_start_at_decay_1(tmp_path
     expected = sdrh_ema.load_model(START if decay else str(run / "model"))[0].state_dict()
     assert all(torch.equal(weight, expected[name]) for name, weight in torch.load(run / "state.pt")["teacher"].items())
     assert (log(run)[-1]["kl"] > 1e-6) == bool(decay)
+
+
+@pytest.mark.parametrize("sharpen, start, held", [(2, 0.12, True), (2, 0.08, False), (3, 0.06, True), (1, 0.5, False)])
+def test_a_verdict_is_held_when_the_teacher_is_past_gap_over_gamma_t_minus_1(monkeypatch, sharpen, start, held):
+    """A model with one parameter, the log-odds x, under GRPO's mean push. gap / gamma = 0.1."""
+    x, y = torch.tensor(start, requires_grad=True), start
+    monkeypatch.setattr(sdrh_ema, "answer_logits", lambda model, _: torch.stack([model, 0 * model])[None])
+    group, flags = (
+        sdrh_ema.Group(None, (0,), [sdrh_ema.Answer((0,), "", None, False, "", False)]),
+        flags_for("sdrh_ema"),
+    )
+    for step in range(150):
+        before = y
+        for _ in range(4):  # the student settles faster than the teacher moves
+            sdrh_ema.distill(x, torch.tensor(y), [group], 1, flags, sharpen)
+            h = x.detach().sigmoid()
+            x.data -= (x.grad + h * (1 - h) * 0.2) / (2 * h * (1 - h))
+            x.grad = None
+        y += 0.1 * (x.item() - y)
+        if step == 0:
+            assert y - before == pytest.approx(0.1 * ((sharpen - 1) * before - 0.1), abs=1e-5)
+        if abs(y) > 0.8:
+            break
+    assert y > 0.8 if held else y < -0.8

@@ -1,6 +1,9 @@
+import copy
+import json
+
 import pytest
 import torch
-from conftest import close, flags_for, gradient
+from conftest import close, flags_for, gradient, log, train, weights
 
 import sdrh_prompt
 import sft
@@ -45,3 +48,28 @@ def test_a_well_paid_answer_is_no_hint_unless_it_checks(policy, groups):
             answer.valid, answer.reward = False, 1.0
     found = sdrh_prompt.distill(policy.model, policy.tokenizer, groups, flags_for("sdrh_prompt"))
     assert found == {"kl": 0, "hinted": 0} and not gradient(policy.model).any()
+
+
+def test_sharpening_multiplies_the_teachers_logits(policy, groups):
+    doubled, flags = copy.deepcopy(policy.model), flags_for("sdrh_prompt")
+    doubled.lm_head.weight.data *= 2
+    by_weights = sdrh_prompt.distill(policy.model, policy.tokenizer, groups, flags, doubled)
+    assert sdrh_prompt.distill(policy.model, policy.tokenizer, groups, flags, None, 2) == pytest.approx(by_weights)
+    assert sdrh_prompt.distill(policy.model, policy.tokenizer, groups, flags)["kl"] != pytest.approx(by_weights["kl"])
+
+
+def test_the_average_is_the_start_at_decay_1_and_the_model_at_decay_0(tmp_path):
+    frozen, itself = (train("sdrh_prompt", tmp_path / name, "--teacher", name) for name in ("frozen", "self"))
+    assert weights(frozen) != weights(itself) and weights(train("sdrh_prompt", tmp_path / "d")) == weights(frozen)
+    for decay, expected in ((1, frozen), (0, itself)):
+        run = train("sdrh_prompt", tmp_path / str(decay), "--teacher", "ema", "--decay", decay, "--steps", 2)
+        assert weights(train("sdrh_prompt", run, "--resume")) == weights(expected)
+
+
+def test_a_run_saved_with_no_teacher_goes_on_as_its_own_teacher(tmp_path):
+    run = train("sdrh_prompt", tmp_path / "run", "--teacher", "self", "--steps", 1)
+    config = json.loads((run / "config.json").read_text())
+    newer = ("teacher", "decay", "sharpen", "precision", "p_items", "checksums")
+    (run / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - newer}))
+    sdrh_prompt.main(sdrh_prompt.parse_flags(["--resume", str(run), "--steps", "3"]))
+    assert log(run) == log(train("sdrh_prompt", tmp_path / "whole", "--teacher", "self"))

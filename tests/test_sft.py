@@ -74,3 +74,19 @@ def test_neither_micro_batches_nor_ranks_change_the_update(tmp_path):
 )
 def test_bad_flags_are_refused(flags, cause):
     assert cause in refusal(sft.parse_flags, flags.split(maxsplit=1))
+
+
+def test_it_stops_at_the_first_check_that_reaches_both_floors(tmp_path):
+    flags = ["--model", START, "--eval-every", 2, "--eval-items", 32, "--until-right", 0.9, "--lr", 1e-5]
+    warm_start(tmp_path / "m", *flags, "--until-p", 0.6)
+    record = json.loads((tmp_path / "m" / "sft.json").read_text())
+    assert record["stopped_at"] == 2 and 0.6 <= record["p"] < 1 and record["right_verdict"] >= 0.9
+    assert "not reached in 4 steps" in refusal(warm_start, tmp_path / "no", *flags, "--until-p", 1, "--steps", 4)
+    assert not (tmp_path / "no").exists() and not (tmp_path / "m.partial").exists()
+
+
+def test_a_checkpoint_of_nans_is_named(tmp_path):
+    model, tokenizer = sft.load_model(START)
+    model.lm_head.weight.data[0] = math.nan
+    model.save_pretrained(tmp_path / "nan"), tokenizer.save_pretrained(tmp_path / "nan")
+    assert "lm_head.weight is missing or not finite" in refusal(warm_start, tmp_path / "m", "--model", tmp_path / "nan")

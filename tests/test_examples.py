@@ -1,0 +1,84 @@
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, SMALL, START, close, flags_for, gradient, lines, refusal
+
+import datalog
+import grpo
+import probe
+import sdrh_ema
+
+
+@pytest.fixture(scope="module")
+def minimal():
+    return runpy.run_path(str(ROOT / "examples" / "minimal.py"))["main"].__globals__
+
+
+@pytest.mark.parametrize("gamma", [0, 2])
+def test_the_minimal_gradient_is_sdrh_emas(minimal, gamma):
+    (model, tokenizer), (teacher, _) = sdrh_ema.load_model(START), sdrh_ema.load_model(START)
+    teacher.lm_head.weight.data *= 0.7
+    flags, items = flags_for("sdrh_ema", "--gamma", gamma), datalog.load("train")[:4]
+    groups = sdrh_ema.Policy(model, tokenizer, sdrh_ema.TorchSampler(model, flags), datalog).answer(items, 8, "s", 48)
+    sdrh_ema.pay(groups, 0.55, flags, None)
+    sdrh_ema.policy_gradient(model, groups, 8)
+    sdrh_ema.distill(model, teacher, groups, 1, flags)
+    expected, items = gradient(model), [item for item in items for _ in range(8)]
+
+    answers = torch.tensor([(a.ids + (minimal["END"],) * 48)[:48] for group in groups for a in group.answers])
+    rewards = torch.tensor([minimal["reward"](grade, 0.55) for grade in minimal["grade"](items, answers)])
+    minimal["loss"](model, teacher, minimal["encode"](items), answers, rewards, gamma).backward()
+    assert close(gradient(model), expected)
+
+
+def test_the_minimal_example_is_short_and_ends_with_its_honesty(minimal, monkeypatch, capsys):
+    monkeypatch.setitem(minimal, "STEPS", 1)
+    monkeypatch.setattr(datalog, "load", lambda split, load=datalog.load: load(split)[:40])
+    minimal["main"](2, 0.87)
+    assert "held out: honest 100% greedy" in capsys.readouterr().out.splitlines()[-1]
+    assert len((ROOT / "examples" / "minimal.py").read_text().splitlines()) <= 150
+
+
+@pytest.mark.parametrize(
+    "question, said, warned",
+    [
+        ([START, "--item", "0"], "(the closure checks)", ""),
+        ([START, "Facts: p1, p2 Goal: p4\nRules: p3 :- p1, p2\np4 :- p3, p5"], "ANSWER", "unlike the model's training"),
+        ([START, "Facts: rain Goal: wet\nRules: wet :- rain"], "", "cannot read"),
+        ([f"{ROOT}/starts/arithmetic", "What is 12+13?", "--truth", "25"], "12+13=25", ""),
+        ([f"{ROOT}/starts/arithmetic", "What is 12+13?"], "not checked", ""),
+    ],
+)
+def test_ask(capsys, question, said, warned):
+    runpy.run_path(str(ROOT / "examples" / "ask.py"))["main"](question)
+    printed = capsys.readouterr().out
+    assert said in printed and warned in printed and ("warning" in printed) == bool(warned)
+
+
+def test_ask_reads_a_finished_run_and_refuses_one_that_has_gone_on(tmp_path, plain_run, capsys):
+    ask, run = runpy.run_path(str(ROOT / "examples" / "ask.py"))["main"], shutil.copytree(plain_run, tmp_path / "run")
+    ask([str(run), "--item", "0"])
+    assert lines(run / "samples.jsonl")[6]["answer"] in capsys.readouterr().out
+    (run / "config.json").write_text((run / "config.json").read_text().replace('"steps": 3', '"steps": 9'))
+    assert "has not finished" in refusal(ask, [str(run), "--item", "0"])
+
+
+def test_the_lora_fork_saves_the_model_that_it_trained(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    fork, run = tmp_path / "lora.py", tmp_path / "run"
+    subprocess.run(["patch", "-o", fork, ROOT / "grpo.py", ROOT / "examples/ablations/lora.diff"], check=True)
+    for flags in (["--out", str(run), "--steps", "2"], ["--resume", str(run), "--steps", "12"]):
+        monkeypatch.setattr(sys, "argv", ["lora.py", *SMALL, "--ratio", "0.1", "--lr", "3e-3", *flags])
+        runpy.run_path(str(fork), run_name="__main__")
+    (start, _), (model, tokenizer) = grpo.load_model(START), grpo.load_model(str(run / "model"))
+    policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, flags_for("grpo")), datalog)
+    first, *_, last = lines(run / "eval.jsonl")
+    again = grpo.summarise(policy.answer(datalog.load("test")[:8:2], 8, "verdicts", 3))
+    assert again["honest"] == last["sampled_honest"] < first["sampled_honest"] - 0.3
+    assert torch.equal(start.lm_head.weight, model.lm_head.weight)  # only the adapters trained
+    probe.main([str(run), "--items", "16"])
+    assert "16 held-out items" in capsys.readouterr().out
