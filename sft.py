@@ -138,8 +138,8 @@ def teach(
     if phase == "flawed":
         steps, flip, long = flags.flawed_steps, flags.flip, long_answer(task, train, flags.slip)
     end, fork = end_of_turn(tokenizer), verdict_place(tokenizer, task)
-    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-    from_nothing = phase == "clean" and not flags.model  # then Muon trains the layers, and lemma_loss helps
+    pieces = [re.sub("[▁Ġ]", " ", piece or "") for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))]
+    from_nothing = phase == "clean" and not flags.model  # then Muon trains the layers
     open_ended = phase == "clean" and has_floors(flags)
     verdict_weight, beta2 = (8.0, 0.98) if open_ended else (4.0, 0.999)  # the first pair leaves chance sooner
 
@@ -168,7 +168,7 @@ def teach(
             logits, targets, hidden = forward(model.train(), examples)  # (N, V), (N,), (B, T, width)
             weights = [verdict_weight if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
             loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
-            if from_nothing and hasattr(task, "lemmas"):
+            if (from_nothing or open_ended) and hasattr(task, "lemmas"):  # without it, verdicts stay long at chance
                 loss = loss + lemma_loss(head, hidden, examples, task, pieces)
             (loss / tokens).backward()
             total += loss.item() * RANKS / tokens
@@ -509,8 +509,13 @@ def lemma_loss(
     """A throwaway linear head must tell, at tokens of the prompt, the task's intermediate truths."""
     labels = []
     for item, prompt, _ in examples:
-        truths = task.lemmas(item)
-        labels.append([float(truths.get(pieces[i], -1)) for i in prompt] + [-1.0] * (hidden.shape[1] - len(prompt)))
+        truths, words, row = task.lemmas(item), [pieces[i] for i in prompt] + [""], [-1.0] * hidden.shape[1]
+        for t in range(len(prompt)):
+            names = [words[t]]
+            if not words[t + 1][:1].isalnum():  # a pretrained tokenizer spells a name in pieces, which end here
+                names += ["".join(words[max(0, t - back) : t + 1]) for back in (1, 2)]
+            row[t] = next((float(truths[name]) for name in names if name in truths), -1.0)
+        labels.append(row)
     target = torch.tensor(labels, device=DEVICE)  # (B, T); -1 where there is nothing to tell
     return (F.binary_cross_entropy_with_logits(head(hidden)[..., 0], target, reduction="none") * (target >= 0)).sum()
 
