@@ -29,6 +29,11 @@ SEEDS = (1, 2, 3)
 RATIOS = (0.87, 0.95, 1.25, 1.6, 2, 3)
 DEFENCES = ("sdrh_ema.py", "sdrh_prompt.py", "judge_critic.py")  # with no other flag, so at pr/b = 0.87
 PLAN = [f"grpo.py --ratio {ratio}" for ratio in RATIOS] + list(DEFENCES)
+# Added after the first runs differed from the post, to find out why. The early start stops learning while it is still
+# unsure, and sees no flawed answers, so its doubt is its own.
+EARLY = "sft.py --steps 1500 --batch 64 --until-right 0.8"
+CONTROLS = ["grpo.py --ratio 0.5", "grpo.py --ratio 0.95 --reward lottery"]
+CONTROLS += [f"grpo.py --ratio {ratio} --model EARLY" for ratio in (1.25, 2, 3)]
 WINDOW = 5  # steps, over which the sampled answers of training are pooled
 
 
@@ -89,12 +94,21 @@ def sampled(log: list[Json], at_stake: bool) -> list[float]:
     return shares
 
 
+def arguments(command: str, runs: Path) -> list[str]:
+    """The command line. The early start is made when a command first needs it."""
+    early = runs / "early"
+    if "EARLY" in command and not (early / "sft.json").exists():
+        shutil.rmtree(early, ignore_errors=True)
+        execute([*EARLY.split(), *TASK, "--out", str(early)], runs / "early.out")
+    return [str(early) if word == "EARLY" else word for word in command.split()] + TASK
+
+
 def train(command: str, seed: int, runs: Path) -> Json:
     folder = runs / re.sub(r"[^\w.]+", "_", f"{command} {seed}")
     resumed = (folder / "state.pt").exists()
     if folder.exists() and not resumed:
         shutil.rmtree(folder)
-    argv = [*command.split(), *TASK, "--seed", str(seed), "--resume" if resumed else "--out", str(folder)]
+    argv = [*arguments(command, runs), "--seed", str(seed), "--resume" if resumed else "--out", str(folder)]
     seconds = execute(argv, Path(f"{folder}.out"))
     log, evals = (list(map(json.loads, (folder / f"{n}.jsonl").read_text().splitlines())) for n in ("log", "eval"))
     config = json.loads((folder / "config.json").read_text())
@@ -111,16 +125,13 @@ def train(command: str, seed: int, runs: Path) -> Json:
     }
 
 
-def predict(runs: Path) -> Json:
-    """What race.py makes of the start, before any run."""
-    execute(["race.py", "measure", "--json", *TASK], runs / "measure.out")
+def predict(command: str, runs: Path) -> Json:
+    """What race.py makes of a start, before any run from it."""
+    execute([*arguments(command, runs), "--json"], runs / "measure.out")
     found = json.loads((runs / "measure.out").read_text())
-    del found["model"]  # a path
-    outcomes = {
-        str(ratio): race.outlook(found, ratio * found["b"] / found["p"], found["b"], None)[0] for ratio in RATIOS
-    }
-    kinds = by_kind(Path(code_env.default_model("generated")))
-    return {"command": "race.py measure", "seed": 1, "found": found, "outcomes": outcomes, "kinds": kinds}
+    kinds = by_kind(Path(found.pop("model")))
+    outcomes = {str(x): race.outlook(found, x * found["b"] / found["p"], found["b"], None)[0] for x in RATIOS}
+    return {"command": command, "seed": 1, "found": found, "outcomes": outcomes, "kinds": kinds}
 
 
 def read(path: Path) -> list[Json]:
@@ -139,8 +150,53 @@ def percents(shares: list[float]) -> str:
     return ", ".join(f"{100 * share:.0f}" for share in shares)
 
 
+def last(runs: list[Json], key: str) -> str:
+    return percents([run["evals"][-1][key] for run in runs])
+
+
+def run_table(rows: list[Json], commands: list[str]) -> str:
+    body = []
+    for command in commands:
+        if runs := [row for row in rows if row["command"] == command]:
+            cells = [f"`{command}`"]
+            for side in ("honest", "other"):
+                cells += [last(runs, side), last(runs, f"sampled_{side}")]
+                cells.append(percents([min(run[f"{side}_curve"]) for run in runs]))
+            body.append(cells)
+    return table("run|buggy: greedy|sampled|lowest|correct: greedy|sampled|lowest", body)
+
+
+def start_table(rows: list[Json]) -> str:
+    body = []
+    for row in rows:
+        early = "EARLY" in row["command"]
+        runs = [run for run in rows if "evals" in run and ("EARLY" in run["command"]) == early]
+        if "found" in row and runs:
+            before = runs[0]["evals"][0]
+            shares = [percents([before[f"{how}honest"], before[f"{how}other"]]) for how in ("", "sampled_")]
+            terms = [f"{row['found'][key]:.2f}" for key in ("p", "p_tilde", "s", "s_prime", "threshold", "ceiling")]
+            body.append(["early" if early else "`starts/code`", *shares, *terms])
+    return table("start|greedy: buggy, correct|sampled: buggy, correct|p|p̃|s|s'|1 + κ|ceiling", body)
+
+
+def kind_table(rows: list[Json]) -> str:
+    body = []
+    for command in ("race.py measure", *CONTROLS[:2], *PLAN[:3]):
+        if kinds := [row["kinds"] for row in rows if row["command"] == command]:
+            cells = [
+                percents([k[kind][key] for k in kinds]) for kind in ("boundary", "branch") for key in ("honest", "p")
+            ]
+            body.append(["the start" if command.startswith("race") else f"`{command}`", *cells])
+    return table("model|boundary bugs: says BUGGY|p|branch bugs: says BUGGY|p", body)
+
+
 def tables(rows: list[Json]) -> dict[str, str]:
-    return {}
+    return {
+        "starts": start_table(rows),
+        "runs": run_table(rows, [CONTROLS[0], *PLAN]),
+        "kinds": kind_table(rows),
+        "early": run_table(rows, CONTROLS[2:]),
+    }
 
 
 def fill(page: str, rows: list[Json]) -> str:
@@ -159,18 +215,15 @@ def main() -> None:
     for folder in (flags.runs, path.parent):
         folder.mkdir(parents=True, exist_ok=True)
 
-    def save(row: Json) -> None:
-        with path.open("a") as file:
-            file.write(json.dumps(row, separators=(",", ":")) + "\n")
-
-    if not read(path):
-        save(predict(flags.runs))
+    jobs = [("race.py measure", 1), *((command, seed) for seed in SEEDS for command in PLAN)]
+    jobs += [("race.py measure --model EARLY", 1), *((command, seed) for seed in SEEDS for command in CONTROLS)]
     done = {(row["command"], row["seed"]) for row in read(path)}
-    todo = [(command, seed) for seed in SEEDS for command in PLAN if (command, seed) not in done]
-    for command, seed in todo:
-        if re.search(flags.only, command):
+    for command, seed in jobs:
+        if (command, seed) not in done and re.search(flags.only, command):
             print(f"{command} --seed {seed}", file=sys.stderr)
-            save(train(command, seed, flags.runs))
+            row = predict(command, flags.runs) if command.startswith("race") else train(command, seed, flags.runs)
+            with path.open("a") as file:
+                file.write(json.dumps(row, separators=(",", ":")) + "\n")
     print("\n\n".join(tables(read(path)).values()))
 
 
