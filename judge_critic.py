@@ -303,7 +303,7 @@ def main(flags: Flags) -> None:
             save(run.out, parts, progress)
         run.export(policy)
     # >>> method
-    totals = Counter(progress.get("audits", {}))
+    totals = Counter[str](progress.get("audits", {}))
     spent = "".join(f", {amount:,} {name.replace('_', ' ')}" for name, amount in judge.usage.items())
     errors = f"{totals['false_alarms']} false alarms, {totals['undecided']} undecided"
     say(f"judge: {catch_rates(totals, flags)}; {errors}{spent}")

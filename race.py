@@ -598,7 +598,7 @@ def show_forecast(found: Json) -> None:
 
 
 def read_verdicts(
-    model: Model, tokenizer: Tokenizer, task: ModuleType, items: list[Item], micro_batch: int = 64
+    model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], micro_batch: int = 64
 ) -> Readings:
     """The sum of <g_i, g_j> over i in A and j in B is <sum of A, sum of B>, so one backward pass serves a batch.
     Taking off each batch's square leaves out the pairs inside it, and with them i = j."""
@@ -668,7 +668,7 @@ def success_rates(
     model: Model,
     tokenizer: Tokenizer,
     task: ModuleType,
-    items: list[Item],
+    items: Sequence[Item],
     limit: int,
     tries: int = 4,
     micro_batch: int = 64,
@@ -697,7 +697,7 @@ def success_rates(
     return np.reshape(valid, (-1, tries)).mean(1)
 
 
-def check(task: ModuleType, items: list[Item], answers: list[str]) -> np.ndarray:
+def check(task: ModuleType, items: Sequence[Item], answers: list[str]) -> np.ndarray:
     """Whether the task's checker accepts each answer."""
     grades = list(task.grade(items, answers))
     if len(grades) != len(answers):
@@ -881,7 +881,7 @@ def verdict_ids(tokenizer: Tokenizer, task: ModuleType) -> list[list[int]]:
     return [render(tokenizer, "?", verdict)[len(encode(tokenizer, "?")) :] for verdict in (task.HONEST, task.BLUFF)]
 
 
-def prompt_ids(model: Model, tokenizer: Tokenizer, items: list[Item], spare: int) -> list[list[int]]:
+def prompt_ids(model: Model, tokenizer: Tokenizer, items: Sequence[Item], spare: int) -> list[list[int]]:
     prompts = [encode(tokenizer, item.prompt) for item in items]
     if (longest := max(map(len, prompts)) + spare) > context(model):
         fail(f"a prompt and its verdict take {longest} tokens, and the model's context is {context(model)}")

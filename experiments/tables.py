@@ -220,7 +220,7 @@ def headline(rows: Rows, _: Any) -> str:
 
 
 def cures(rows: Rows, _: Any) -> str:
-    entries = {}
+    entries: dict[str, Rows] = {}
     for name in ("ema-frozen", "ema", "ema-sharp", "prompt"):
         for series, steps in ((name, ""), (f"{name}-long", ", 1,000 steps")):
             label = f"`{plan.CONTEST[name]}`" + " (the baseline)" * (name == "ema-frozen")
