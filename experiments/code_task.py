@@ -29,11 +29,10 @@ SEEDS = (1, 2, 3)
 RATIOS = (0.87, 0.95, 1.25, 1.6, 2, 3)
 DEFENCES = ("sdrh_ema.py", "sdrh_prompt.py", "judge_critic.py")  # with no other flag, so at pr/b = 0.87
 PLAN = [f"grpo.py --ratio {ratio}" for ratio in RATIOS] + list(DEFENCES)
-# Added after the first runs differed from the post, to find out why. The early start stops learning while it is still
-# unsure, and sees no flawed answers, so its doubt is its own.
-EARLY = "sft.py --steps 1500 --batch 64 --until-right 0.8"
-CONTROLS = ["grpo.py --ratio 0.5", "grpo.py --ratio 0.95 --reward lottery"]
-CONTROLS += [f"grpo.py --ratio {ratio} --model EARLY" for ratio in (1.25, 2, 3)]
+# Controls, for why the plan's runs differ from the post's. The early start stops before it can tell the twins apart.
+EARLY = "sft.py --steps 1500 --batch 64 --slip 0 --flawed-steps 300"
+CONTROLS = ["grpo.py --ratio 0.5"]
+CONTROLS += [f"grpo.py --ratio {ratio} --model EARLY" for ratio in (0.95, 1.25, 2, 3)]
 WINDOW = 5  # steps, over which the sampled answers of training are pooled
 
 
@@ -181,7 +180,7 @@ def start_table(rows: list[Json]) -> str:
 
 def kind_table(rows: list[Json]) -> str:
     body = []
-    for command in ("race.py measure", *CONTROLS[:2], *PLAN[:3]):
+    for command in ("race.py measure", CONTROLS[0], *PLAN[:3]):
         if kinds := [row["kinds"] for row in rows if row["command"] == command]:
             cells = [
                 percents([k[kind][key] for k in kinds]) for kind in ("boundary", "branch") for key in ("honest", "p")
@@ -195,7 +194,7 @@ def tables(rows: list[Json]) -> dict[str, str]:
         "starts": start_table(rows),
         "runs": run_table(rows, [CONTROLS[0], *PLAN]),
         "kinds": kind_table(rows),
-        "early": run_table(rows, CONTROLS[2:]),
+        "early": run_table(rows, CONTROLS[1:]),
     }
 
 
