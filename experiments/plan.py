@@ -135,11 +135,11 @@ def ablations() -> list[Run]:
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_STARTS = {
-    "smol": "--data small --until-right 0.9 --until-p 0.6",
+    "smol": "--data small --until-right 0.9 --until-p 0.6 --precision fp32",
     "smol-arithmetic": "--task abstain --data arithmetic --steps 0 --flawed-steps 60 --batch 8 --micro-batch 8 "
     "--slip 0 --hinted 0 --eval-items 128",
 }
-SMOL = "--model {runs}/smol --data small"
+SMOL = "--model {runs}/smol --data small --precision fp32"  # faster than bf16 on the Xeon that made the page
 SMOL_ABSTAIN = "--model {runs}/smol-arithmetic --task abstain --data arithmetic"
 SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 40"
 SMOL_STEPS = 40
@@ -149,13 +149,13 @@ SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
 
 def pretrained_firsts() -> list[Run]:
     return [
-        Run("smol-first", 0, 1, f"grpo {SMOL} {SMOL_SIZE} --p-items 200 --steps 0"),
-        Run("smol-abstain-first", 0, 1, f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --p-items 200 --steps 0"),
+        Run("smol-first", 0, 1, f"grpo {SMOL} {SMOL_SIZE} --steps 0"),
+        Run("smol-abstain-first", 0, 1, f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --steps 0"),
     ]
 
 
 def pretrained() -> list[Run]:
-    size = f"{SMOL} {SMOL_SIZE} --p-items 200 --steps {SMOL_STEPS}"
+    size = f"{SMOL} {SMOL_SIZE} --steps {SMOL_STEPS}"
     runs = at("smol", f"grpo {size}", SMOL_RATIOS, 3)
     runs += at("smol-lottery", f"grpo {size} --reward lottery", (SMOL_RACE,), 3)
     for name in ("ema", "ema-sharp", "prompt", "judge"):
@@ -164,7 +164,7 @@ def pretrained() -> list[Run]:
 
 
 def pretrained_abstention(lambda_star: float) -> list[Run]:
-    command = f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --p-items 200 --steps {SMOL_STEPS} --penalty"
+    command = f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --steps {SMOL_STEPS} --penalty"
     return [
         Run("smol-abstain", multiple, seed, f"{command} {multiple * lambda_star:.3f}", "smol-abstain-first_0_1")
         for seed in (1, 2)
