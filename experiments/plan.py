@@ -28,6 +28,7 @@ CONTEST = {name: (DEFENCES | CURES)[name] for name in ("grpo", "ema-frozen", "em
 METHODS = ("grpo", "generous", "ema", "prompt-self", "judge")
 FAR_BELOW = (DEFAULT, 0.5, 0.2)
 FALLS = (40, 100, 400)  # steps of grpo --ratio 0.5 before a rescue
+SHAKEN = 6  # steps of the same, which leave about 80% of greedy verdicts right
 UNSURE = "--depth 3 --model {root}/starts/depth2"  # a start on problems deeper than it was taught
 COMPARED = (0.4, 0.5, DEFAULT, 1.25)
 
@@ -97,7 +98,7 @@ def defences() -> list[Run]:
 
 
 def falls() -> list[Run]:
-    return [Run("fallen", n, 1, f"grpo --ratio 0.5 --steps {n} --eval-every {n}") for n in FALLS]
+    return [Run("fallen", n, 1, f"grpo --ratio 0.5 --steps {n} --eval-every {n}") for n in (SHAKEN, *FALLS)]
 
 
 def cures() -> list[Run]:
@@ -110,7 +111,9 @@ def cures() -> list[Run]:
         rescue = "--model {model} --p-items 8 --r"  # with --r, the start's p sets nothing
         for name, command in CONTEST.items():
             runs.append(Run(f"rescue-{name}", 0.55, seed, f"{command} {rescue} 0.55", f"fallen_{FALLS[0]}_1"))
-            runs += [Run(f"unsure-{name}", DEFAULT, seed, f"{command} {UNSURE}")] if name != "ema" else []
+            if name != "ema":
+                runs.append(Run(f"shaken-{name}", 0.55, seed, f"{command} {rescue} 0.55", f"fallen_{SHAKEN}_1"))
+                runs += [Run(f"unsure-{name}", DEFAULT, seed, f"{command} {UNSURE}")] if seed <= 2 else []
         for n in FALLS:
             command = f"{CURES['prompt-sharp']} --steps 200 --eval-every 200 {rescue} 0.35"
             runs.append(Run("rescue-deep", n, seed, command, f"fallen_{n}_1"))

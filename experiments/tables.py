@@ -233,6 +233,10 @@ def rescue(rows: Rows, _: Any, kind: str = "rescue") -> str:
     return contest("after 100 steps", {"the start": at_step_0(select(rows, f"{kind}-grpo")), **entries})
 
 
+def shaken(rows: Rows, measured: dict[str, Any]) -> str:
+    return rescue(rows, measured, "shaken")
+
+
 def unsure(rows: Rows, measured: dict[str, Any]) -> str:
     return rescue(rows, measured, "unsure")
 
@@ -383,6 +387,7 @@ TABLES = (
     cures,
     rescue,
     depths,
+    shaken,
     unsure,
     judged,
     smol_start,
