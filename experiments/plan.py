@@ -138,20 +138,24 @@ def ablations() -> list[Run]:
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_STARTS = {
-    "smol": "--data small --until-right 0.9 --until-p 0.6 --precision fp32",
-    "smol-arithmetic": "--task abstain --data arithmetic --steps 0 --flawed-steps 60 --batch 8 --micro-batch 8 "
-    "--slip 0 --hinted 0 --eval-items 128",
+    "smol": f"--model {HUB_MODEL} --data small --until-right 0.9 --until-p 0.6 --precision fp32",
+    "smol-doubting": "--model {runs}/smol --data small --precision fp32 --steps 0 --flawed-steps 16 --batch 8 "
+    "--slip 0 --lr 5e-5 --eval-items 16",
+    "smol-arithmetic": f"--model {HUB_MODEL} --task abstain --data arithmetic --steps 0 --flawed-steps 60 --batch 8 "
+    "--micro-batch 8 --slip 0 --hinted 0 --eval-items 128",
 }
-SMOL = "--model {runs}/smol --data small --precision fp32"  # faster than bf16 on the Xeon that made the page
+SMOL_SURE = "--model {runs}/smol --data small --precision fp32"  # faster than bf16 on the Xeon that made the page
+SMOL = "--model {runs}/smol-doubting --data small --precision fp32"
 SMOL_ABSTAIN = "--model {runs}/smol-arithmetic --task abstain --data arithmetic"
-SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 40"
-SMOL_STEPS = 40
+SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 20 --p-items 48"
+SMOL_STEPS = 24
 SMOL_LOW, SMOL_RACE = 0.5, 0.95
 SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
 
 
 def pretrained_firsts() -> list[Run]:
     return [
+        Run("smol-sure-first", 0, 1, f"grpo {SMOL_SURE} --prompts 4 --lr 3e-5 --eval-items 40 --steps 0"),
         Run("smol-first", 0, 1, f"grpo {SMOL} {SMOL_SIZE} --steps 0"),
         Run("smol-abstain-first", 0, 1, f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --steps 0"),
     ]

@@ -52,13 +52,14 @@ def main(flags: argparse.Namespace) -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}  # one core for each run
     page = PretrainedPage(flags)
     runs = shlex.quote(str(page.folder))
-    missing = {name: options for name, options in plan.WARM_STARTS.items() if not (page.folder / name).exists()}
-    sft = [str(ROOT / "sft.py"), "--model", plan.HUB_MODEL]
-    commands = {name: [*sft, *options.split(), "--out", str(page.folder / name)] for name, options in missing.items()}
-    list(page.in_parallel("warm starts", commands))
+    for name, options in plan.WARM_STARTS.items():
+        if not (page.folder / name).exists():
+            argv = [str(ROOT / "sft.py"), *shlex.split(options.format(runs=runs)), "--out", str(page.folder / name)]
+            list(page.in_parallel("warm start", {name: argv}))
 
     # Predictions come before the runs that test them.
-    starts = {"smol-measure": plan.SMOL, "smol-abstain-measure": plan.SMOL_ABSTAIN}
+    starts = {"smol-sure-measure": plan.SMOL_SURE, "smol-measure": f"{plan.SMOL} --items 48"}
+    starts["smol-abstain-measure"] = plan.SMOL_ABSTAIN
     page.measure("measure", {name: f"race.py measure --json {on.format(runs=runs)}" for name, on in starts.items()})
     page.train("step 0", plan.pretrained_firsts())
     page.train("datalog", plan.pretrained())
@@ -67,7 +68,7 @@ def main(flags: argparse.Namespace) -> None:
 
     fallen = page.folders(lambda row: row["series"] == "smol" and row["x"] == plan.SMOL_LOW)
     dips = page.folders(lambda row: row["series"] == "smol" and row["x"] > 1)
-    commands_after = {"smol-probe": f"probe.py --json --items 160 {fallen}"} if fallen else {}
+    commands_after = {"smol-probe": f"probe.py --json --items 80 {fallen}"} if fallen else {}
     if dips:
         commands_after["smol-trace"] = f"race.py trace --json --s {page.measured['smol-measure']['s']} {dips}"
     page.measure("probe and trace", commands_after)
