@@ -180,7 +180,7 @@ def start_table(rows: list[Json]) -> str:
 
 def kind_table(rows: list[Json]) -> str:
     body = []
-    for command in ("race.py measure", CONTROLS[0], *PLAN[:3]):
+    for command in ("race.py measure", CONTROLS[0], *PLAN[:6]):
         if kinds := [row["kinds"] for row in rows if row["command"] == command]:
             cells = [
                 percents([k[kind][key] for k in kinds]) for kind in ("boundary", "branch") for key in ("honest", "p")

@@ -28,7 +28,7 @@ CONTEST = {name: (DEFENCES | CURES)[name] for name in ("grpo", "ema-frozen", "em
 METHODS = ("grpo", "generous", "ema", "prompt-self", "judge")
 FAR_BELOW = (DEFAULT, 0.5, 0.2)
 FALLS = (40, 100, 400)  # steps of grpo --ratio 0.5 before a rescue
-SHAKEN = 6  # steps of the same, which leave about 80% of greedy verdicts right
+SHAKEN = 5  # steps of the same, which leave about 80% of greedy verdicts right
 UNSURE = "--depth 3 --model {root}/starts/depth2"  # a start on problems deeper than it was taught
 COMPARED = (0.4, 0.5, DEFAULT, 1.25)
 
