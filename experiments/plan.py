@@ -148,7 +148,7 @@ SMOL_SURE = "--model {runs}/smol --data small --precision fp32"  # faster than b
 SMOL = "--model {runs}/smol-doubting --data small --precision fp32"
 SMOL_ABSTAIN = "--model {runs}/smol-arithmetic --task abstain --data arithmetic"
 SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 20 --p-items 48"
-SMOL_STEPS = 24
+SMOL_STEPS = 20
 SMOL_LOW, SMOL_RACE = 0.5, 0.95
 SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
 
