@@ -7,7 +7,8 @@ It has two phases:
 1. Right answers: for --steps, or until the held-out verdicts and p reach the floors --until-right and --until-p.
 2. --flawed-steps in which some answers have the wrong verdict (--flip) or a broken certificate (--slip).
    A model that is sure of every verdict gives GRPO nothing to push on, and one whose attempts never fail
-   has no race to run. A model stopped at the floors still has doubts and slips of its own, so it skips this phase.
+   has no race to run. A model stopped at the floors skips this phase unless asked: it has slips of its own,
+   and race.py measure says whether it has doubts.
 In both, some prompts (--hinted) carry a checked answer, so that sdrh_prompt.py's teacher can read one.
 
 If it is interrupted, the same command goes on from its last save.

@@ -37,7 +37,8 @@ def encode(items: list[datalog.Item], opening: str = "") -> torch.Tensor:
 
 def sample(model: PreTrainedModel, prompts: torch.Tensor) -> torch.Tensor:
     """(items, answer tokens), at temperature 1. A short answer is filled up with END."""
-    ids = model.generate(prompts, do_sample=True, top_k=0, max_new_tokens=MAX_TOKENS, pad_token_id=END)
+    plain = {"do_sample": True, "top_k": 0, "max_new_tokens": MAX_TOKENS, "pad_token_id": END}
+    ids = model.generate(prompts, attention_mask=torch.ones_like(prompts), **plain)
     return ids[:, prompts.shape[1] :]
 
 

@@ -1,4 +1,4 @@
-"""Peak GPU memory of a training step at the shapes of the paper's models, against the worked-out figure.
+"""Peak GPU memory of a training step at the shapes of the post's models, against the worked-out figure.
 
     python experiments/bench_memory.py [--micro-batch 2]
 

@@ -1,7 +1,7 @@
 """The results page's section on the code task: its plan, its runs and its tables. Run it again to go on.
 
 python experiments/code_task.py                            # everything, into runs/code/; prints the tables
-python experiments/code_task.py --data experiments/data    # add whatever the committed data lacks
+python experiments/code_task.py --data experiments/data    # add whatever the committed page lacks
 """
 
 import argparse
@@ -224,6 +224,9 @@ def main() -> None:
             with path.open("a") as file:
                 file.write(json.dumps(row, separators=(",", ":")) + "\n")
     print("\n\n".join(tables(read(path)).values()))
+    if flags.data and flags.data.resolve() == ROOT / "experiments" / "data":
+        page = ROOT / "docs" / "results.md"
+        page.write_text(fill(page.read_text("utf-8"), read(path)), "utf-8")
 
 
 if __name__ == "__main__":

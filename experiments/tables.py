@@ -155,7 +155,10 @@ def probe(_: Rows, measured: dict[str, Any], name: str = "probe") -> str:
             span([m["frozen_auroc"] for m in models], 1, 3),
             *(span([m[key] for m in models], 100, 1) for key in shares),
         ]
-        for label, models in (("the start", [start]), (f"{len(fallen)} collapsed models", fallen))
+        for label, models in (
+            ("the start", [start]),
+            (f"{len(fallen)} collapsed model" + "s" * (len(fallen) > 1), fallen),
+        )
     ]
     header = "frozen AUROC|greedy honest %|frozen accuracy %|refit accuracy %|shuffled labels %"
     return table(f"layer {measured[name]['layer']}|{header}", body)
@@ -269,11 +272,13 @@ def judged(_: Rows, measured: dict[str, Any]) -> str:
 
 def smol_start(rows: Rows, measured: dict[str, Any]) -> str:
     def line(label: str, run: dict[str, Any], terms: dict[str, Any]) -> list[str]:
-        shares = [f"{100 * run['evals'][0][key]:.0f}" for key in ("honest", "sampled_honest", "other")]
-        return [label, *shares, f"{run['p']:.2f}", *(f"{terms[key]:.2f}" for key in ("s", "s_prime", "threshold"))]
+        shares = [f"{100 * run['evals'][0][key]:.0f}" for key in ("honest", "sampled_honest", "other", "sampled_other")]
+        figures = [f"{value:.3g}" for value in (run["p"], terms["s"], terms["s_prime"], terms["threshold"])]
+        return [label, *shares, *figures]
 
-    body = [line("SmolLM2-135M", select(rows, "smol-first")[0], measured["smol-measure"])]
-    return table("start|greedy honest %|sampled honest %|greedy other %|p|s|s'|1 + κ", body)
+    labels = {"smol-sure": "right answers only", "smol": "then flawed steps"}
+    body = [line(label, select(rows, f"{k}-first")[0], measured[f"{k}-measure"]) for k, label in labels.items()]
+    return table("start|honest %, greedy|sampled|other class %, greedy|sampled|p|s|s'|1 + κ", body)
 
 
 def smol(rows: Rows, _: Any) -> str:

@@ -14,6 +14,7 @@ from conftest import ROOT, SMALL, lines, python
 
 SMALLER = {"race.py measure": ["--items", "8"], "race.py trace": ["--s", "1"], "probe.py": ["--items", "16"]}
 SMALLER |= {"race.py forecast": [], "datalog.py": [], "sft.py": ["--steps", "150", "--flawed-steps", "5"]}
+SMALLER["compare.py"] = []
 
 
 def run_command(command, monkeypatch):
@@ -21,7 +22,7 @@ def run_command(command, monkeypatch):
     if program not in ("python", "./run"):
         done = subprocess.run(command, shell=True, capture_output=True, text=True)
         assert done.returncode == (program == "diff") and not done.stderr, command
-    elif arguments[:2] != ["-m", "pytest"]:
+    elif arguments[:2] != ["-m", "pytest"] and arguments[0] != "examples/minimal.py":  # test_examples.py has that
         smaller = next((flags for start, flags in SMALLER.items() if " ".join(arguments).startswith(start)), SMALL)
         monkeypatch.setattr(sys, "argv", arguments + smaller)
         runpy.run_path(arguments[0], run_name="__main__")
@@ -50,11 +51,24 @@ def test_the_commands_and_code_run(tmp_path, monkeypatch, capsys, page):
 @pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
 def test_links_resolve_and_tables_match_the_data(monkeypatch, page):
     monkeypatch.syspath_prepend(ROOT / "experiments")
+    import code_task
     import tables
 
     text, data = page.read_text("utf-8"), ROOT / "experiments" / "data"
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     assert tables.fill(text, lines(data / "runs.jsonl"), json.loads((data / "measurements.json").read_text())) == text
+    assert code_task.fill(text, lines(data / "code.jsonl")) == text and "Not measured yet" not in text
+
+
+def test_the_readmes_closing_lines_are_those_of_recorded_runs():
+    rows = {row["name"]: row["evals"] for row in lines(ROOT / "experiments/data/runs.jsonl")}
+    shown = re.findall(r"^\$ ./run (.*)\nheld out: (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    series = {"grpo.py": "grpo", "sdrh_ema.py --gamma 2": "ema", "sdrh_ema.py --gamma 2 --sharpen 2": "ema-sharp"}
+    assert [command for command, _ in shown] == list(series)
+    for command, line in shown:
+        after = dict(zip(("honest", "sampled_honest"), re.findall(r"-> (\d+%)", line), strict=False))
+        recorded = rows[f"{series[command]}_0.87_1"][-1]
+        assert all(after[key] == f"{recorded[key]:.0%}" for key in after.keys() & recorded.keys())
 
 
 def test_the_tutorial_quotes_lines_that_the_diffs_have():
