@@ -148,6 +148,7 @@ SMOL_SURE = "--model {runs}/smol --data small --precision fp32"  # faster than b
 SMOL = "--model {runs}/smol-doubting --data small --precision fp32"
 SMOL_ABSTAIN = "--model {runs}/smol-arithmetic --task abstain --data arithmetic"
 SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 20 --p-items 48"
+SMOL_SURE_SIZE = "--prompts 4 --lr 3e-5 --eval-items 40"
 SMOL_STEPS = 20
 SMOL_LOW, SMOL_RACE = 0.5, 0.95
 SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
@@ -155,7 +156,7 @@ SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
 
 def pretrained_firsts() -> list[Run]:
     return [
-        Run("smol-sure-first", 0, 1, f"grpo {SMOL_SURE} --prompts 4 --lr 3e-5 --eval-items 40 --steps 0"),
+        Run("smol-sure-first", 0, 1, f"grpo {SMOL_SURE} {SMOL_SURE_SIZE} --steps 0"),
         Run("smol-first", 0, 1, f"grpo {SMOL} {SMOL_SIZE} --steps 0"),
         Run("smol-abstain-first", 0, 1, f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --steps 0"),
     ]
@@ -167,7 +168,10 @@ def pretrained() -> list[Run]:
     runs += at("smol-lottery", f"grpo {size} --reward lottery", (SMOL_RACE,), 3)
     for name in ("ema", "ema-sharp", "prompt", "judge"):
         runs += at(f"smol-{name}", f"{CONTEST[name]} {size}", (SMOL_LOW,), 2)
-    return sorted((replace(run, after="smol-first_0_1") for run in runs), key=lambda run: run.seed)
+    runs = [replace(run, after="smol-first_0_1") for run in runs]
+    sure = f"grpo {SMOL_SURE} {SMOL_SURE_SIZE} --steps {SMOL_STEPS} --ratio {SMOL_LOW}"
+    runs.append(Run("smol-sure", SMOL_LOW, 1, sure, "smol-sure-first_0_1"))
+    return sorted(runs, key=lambda run: run.seed)
 
 
 def pretrained_abstention(lambda_star: float) -> list[Run]:

@@ -283,7 +283,7 @@ def smol_start(rows: Rows, measured: dict[str, Any]) -> str:
 
 def smol(rows: Rows, _: Any) -> str:
     body = []
-    for series, reward in (("smol", "checker"), ("smol-lottery", "lottery")):
+    for series, reward in (("smol", "checker"), ("smol-lottery", "lottery"), ("smol-sure", "checker, sure start")):
         for x in ratios(rows, series):
             runs = select(rows, series, x)
             lowest = span([min(run["honest_curve"]) for run in runs])
