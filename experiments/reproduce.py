@@ -44,10 +44,11 @@ def execute(job: tuple[str, list[str], Path]) -> tuple[str, float, str]:
 
 
 def summarise(run: plan.Run, folder: Path, seconds: float) -> dict[str, Any]:
-    """A run's row in the table: its settings, its evaluations, and its training curves in 20 windows."""
+    """A run's row in the table: its settings, its evaluations, and its training curves in up to 20 windows."""
     config = json.loads((folder / "config.json").read_text())
     log, evals = (list(map(json.loads, (folder / f"{n}.jsonl").read_text().splitlines())) for n in ("log", "eval"))
-    width, honest, p = max(1, len(log) // CURVE_POINTS), [], []
+    width = max(1, len(log) // CURVE_POINTS, 16 // config["prompts"])  # a small step may have no item at stake
+    honest, p = [], []
     for i in range(0, len(log), width):
         groups = [group for line in log[i : i + width] for group in line["groups"] if group["at_stake"]]
         attempts = sum(group["honest"] for group in groups)
