@@ -315,7 +315,7 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, may_chan
     parser.error = fail  # type: ignore[method-assign, assignment]
     flags = parser.parse_args(argv)
     if not flags.resume:
-        flags.out = flags.out or f"runs/{SCRIPT}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        flags.out = flags.out or f"runs/{SCRIPT}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         require_blank(Path(flags.out))
         settle_reward_flags(flags)
         return flags

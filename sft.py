@@ -80,7 +80,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     elif flags.model:
         defaults |= {"steps": 200, "flawed_steps": 100}
     vars(flags).update({name: value for name, value in defaults.items() if getattr(flags, name) is None})
-    flags.out = flags.out or f"runs/sft-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    flags.out = flags.out or f"runs/sft-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     if flags.width % 32:
         fail(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
     if flags.batch < RANKS:

@@ -164,3 +164,9 @@ def test_an_error_on_one_rank_is_printed_and_ends_the_job(tmp_path):
     task = own_task(tmp_path, "lopsided", grade="grade if __import__('os').environ['RANK'] == '0' else 1 / 0")
     done = python(*TORCHRUN, 2, "grpo.py", *SMALL, "--task", task, "--out", tmp_path / "run")
     assert done.returncode and "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize("script", [grpo, sft])
+def test_two_runs_begun_by_one_process_in_one_second_get_two_folders(script, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda _: "now")
+    assert script.parse_flags([]).out != script.parse_flags([]).out
