@@ -750,7 +750,7 @@ class TorchSampler:
 
 
 class VllmSampler:
-    """The same call, answered by a vLLM engine in this process. On a GPU it sleeps between calls."""
+    """The same call, answered by a vLLM engine in this process. It sleeps between calls, which frees a GPU."""
 
     def __init__(self, model: Model, flags: Flags) -> None:
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
@@ -777,8 +777,7 @@ class VllmSampler:
             distributed_executor_backend="external_launcher" if RANKS > 1 else "uni",
             **memory,
         )
-        if GPU:
-            self.engine.sleep(level=2)
+        self.engine.sleep(level=2)
 
     def push_weights(self) -> None:
         weights = ((name, weight.detach().to(self.dtype)) for name, weight in self.model.named_parameters())
@@ -790,19 +789,16 @@ class VllmSampler:
 
         if not prompts:
             return []
-        if GPU:
-            torch.cuda.empty_cache()
-            self.engine.wake_up(tags=["weights"])
+        torch.cuda.empty_cache()
+        self.engine.wake_up(tags=["weights"])
         self.push_weights()
-        if GPU:
-            self.engine.wake_up(tags=["kv_cache"])
+        self.engine.wake_up(tags=["kv_cache"])
         stops = self.model.generation_config.eos_token_id
         plain = {"n": n, "max_tokens": limit, "stop_token_ids": stops, "logprobs": 0, "detokenize": False}
         settings = [SamplingParams(temperature=1.0, seed=seed, **plain) for seed in seeds or []]
         requests = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
         replies = self.engine.generate(requests, settings or SamplingParams(temperature=0.0, **plain), use_tqdm=False)
-        if GPU:
-            self.engine.sleep(level=2)
+        self.engine.sleep(level=2)
         self.check_weights(prompts, [reply.outputs[0] for reply in replies[:4]])
         return [tuple(output.token_ids) for reply in replies for output in reply.outputs]
 

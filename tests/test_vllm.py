@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, SMALL, TORCHRUN, flags_for, lines, python, random_model, refusal
+from conftest import METHODS, ROOT, SMALL, TORCHRUN, flags_for, lines, python, random_model, refusal
 
 import grpo
 
@@ -40,11 +40,17 @@ def test_after_a_large_update_the_engine_has_the_new_weights(tmp_path, family):
 
 @needs_vllm
 @pytest.mark.gpu
-def test_a_whole_run_with_one_engine_for_each_rank(tmp_path):
-    ranks = min(2, torch.cuda.device_count() or 2)
-    done = python(*TORCHRUN, ranks, "sdrh_ema.py", *SMALL, "--sampler", "vllm", "--lr", 1e-3, "--out", tmp_path)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("script", ["grpo", *METHODS])
+def test_a_whole_run_with_one_engine_for_each_rank(tmp_path, script, ranks):
+    if grpo.GPU and torch.cuda.device_count() < ranks:
+        pytest.skip("needs two GPUs")
+    launcher = [*TORCHRUN, ranks] if ranks > 1 else []
+    done = python(*launcher, f"{script}.py", *SMALL, "--sampler", "vllm", "--lr", 1e-3, "--out", tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert all(line["sampler_gap"] < 0.1 and line["truncated"] < 0.5 for line in lines(tmp_path / "log.jsonl"))
+    log = lines(tmp_path / "log.jsonl")
+    assert len(log) == 3 and any(line["grad_norm"] for line in log)
+    assert all(line["sampler_gap"] < (0.1 if grpo.GPU else 1e-4) and line["truncated"] < 0.5 for line in log)
     assert lines(tmp_path / "eval.jsonl")[0]["p"] > 0.4
 
 
