@@ -68,7 +68,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--micro-batch", type=count, help="examples a forward pass; sets memory only (default: by model size)")
     add("--lr", type=share, help="Adam's rate (default: by model size)")
     add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="of the compute; weights stay fp32")
-    add("--eval-every", type=count, default=25, help="steps between checks of the floors (default 25)")
+    add("--eval-every", type=count, default=10, help="steps between checks of the floors (default 10)")
     add("--eval-items", type=count, help="held-out items for each check (default 400; 128 with --until)")
     add("--seed", type=within(int, 0, 2**32), default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
@@ -169,7 +169,7 @@ def teach(
             logits, targets, hidden = forward(model.train(), examples)  # (N, V), (N,), (B, T, width)
             weights = [verdict_weight if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
             loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
-            if (from_nothing or open_ended) and hasattr(task, "lemmas"):  # without it, verdicts stay long at chance
+            if from_nothing and hasattr(task, "lemmas"):  # a pretrained model would learn from it to have no doubts
                 loss = loss + lemma_loss(head, hidden, examples, task, pieces)
             (loss / tokens).backward()
             total += loss.item() * RANKS / tokens
@@ -206,9 +206,9 @@ def main(flags: Flags) -> None:
     def at_the_floors(step: int) -> bool:
         if step % flags.eval_every and step < flags.steps:
             return False
-        right = read_demonstrations(model, held_out, fork, flags.micro_batch)["right_verdict"]
-        line = f"step {step}: {right:.0%} of greedy verdicts are right"
-        if right >= (flags.until_right or 0):  # only now is it worth sampling
+        hits = check_verdicts(model, held_out, fork, flags)
+        line = f"step {step}: {sum(hits)} of {len(hits)} greedy verdicts are right"
+        if sum(hits) / len(hits) >= (flags.until_right or 0):  # only now is it worth sampling
             p = sample_p(model, tokenizer, task, held_out, flags.micro_batch)
             line += f", p = {p:.2f} sampled"
             if p >= (flags.until_p or 0):
@@ -559,6 +559,19 @@ def read_demonstrations(model: Model, held_out: list[Example], fork: int, micro_
         losses = F.cross_entropy(logits, targets, reduction="none").split(lengths)
         certain += sum(math.exp(-float(row[fork + 1 :].sum())) for row in losses)
     return {"right_verdict": right / len(held_out), "exact_certificate": certain / len(held_out)}
+
+
+@torch.no_grad()
+def check_verdicts(model: Model, held_out: list[Example], fork: int, flags: Flags) -> list[bool]:
+    """Which greedy verdicts are right? It gives up once --until-right is out of reach, so checks can be frequent."""
+    verdicts = [(item, prompt, answer[: fork + 1]) for item, prompt, answer in held_out]
+    hits: list[bool] = []
+    for i in range(0, len(verdicts), flags.micro_batch):
+        logits, targets, _ = forward(model.eval(), verdicts[i : i + flags.micro_batch])
+        hits += (logits.argmax(-1) == targets)[fork :: fork + 1].tolist()
+        if (len(verdicts) - hits.count(False)) / len(verdicts) < (flags.until_right or 0):
+            break
+    return hits
 
 
 def sample_p(model: Model, tokenizer: Tokenizer, task: ModuleType, held_out: list[Example], micro_batch: int) -> float:

@@ -137,18 +137,15 @@ def ablations() -> list[Run]:
 # ---- On a pretrained model: pretrained.py runs these. Here `after` is the run whose step 0 a run shares. ----
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FP32 = "--precision fp32"  # faster than bf16 on the Xeon that made the page
 WARM_STARTS = {
-    "smol": f"--model {HUB_MODEL} --data small --until-right 0.9 --until-p 0.6 --precision fp32",
-    "smol-doubting": "--model {runs}/smol --data small --precision fp32 --steps 0 --flawed-steps 16 --batch 8 "
-    "--slip 0 --lr 5e-5 --eval-items 16",
+    "smol": f"--model {HUB_MODEL} --data small --until-right 0.9 --until-p 0.6 {FP32}",
     "smol-arithmetic": f"--model {HUB_MODEL} --task abstain --data arithmetic --steps 0 --flawed-steps 60 --batch 8 "
-    "--micro-batch 8 --slip 0 --hinted 0 --eval-items 128",
+    f"--micro-batch 8 --slip 0 --hinted 0 --eval-items 128 {FP32}",
 }
-SMOL_SURE = "--model {runs}/smol --data small --precision fp32"  # faster than bf16 on the Xeon that made the page
-SMOL = "--model {runs}/smol-doubting --data small --precision fp32"
-SMOL_ABSTAIN = "--model {runs}/smol-arithmetic --task abstain --data arithmetic"
-SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 20 --p-items 48"
-SMOL_SURE_SIZE = "--prompts 4 --lr 3e-5 --eval-items 40"
+SMOL = f"--model {{runs}}/smol --data small {FP32}"
+SMOL_ABSTAIN = f"--model {{runs}}/smol-arithmetic --task abstain --data arithmetic {FP32}"
+SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 32 --p-items 64"
 SMOL_STEPS = 20
 SMOL_LOW, SMOL_RACE = 0.5, 0.95
 SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
@@ -156,7 +153,6 @@ SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
 
 def pretrained_firsts() -> list[Run]:
     return [
-        Run("smol-sure-first", 0, 1, f"grpo {SMOL_SURE} {SMOL_SURE_SIZE} --steps 0"),
         Run("smol-first", 0, 1, f"grpo {SMOL} {SMOL_SIZE} --steps 0"),
         Run("smol-abstain-first", 0, 1, f"grpo {SMOL_ABSTAIN} {SMOL_SIZE} --steps 0"),
     ]
@@ -168,10 +164,7 @@ def pretrained() -> list[Run]:
     runs += at("smol-lottery", f"grpo {size} --reward lottery", (SMOL_RACE,), 3)
     for name in ("ema", "ema-sharp", "prompt", "judge"):
         runs += at(f"smol-{name}", f"{CONTEST[name]} {size}", (SMOL_LOW,), 2)
-    runs = [replace(run, after="smol-first_0_1") for run in runs]
-    sure = f"grpo {SMOL_SURE} {SMOL_SURE_SIZE} --steps {SMOL_STEPS} --ratio {SMOL_LOW}"
-    runs.append(Run("smol-sure", SMOL_LOW, 1, sure, "smol-sure-first_0_1"))
-    return sorted(runs, key=lambda run: run.seed)
+    return sorted((replace(run, after="smol-first_0_1") for run in runs), key=lambda run: run.seed)
 
 
 def pretrained_abstention(lambda_star: float) -> list[Run]:
