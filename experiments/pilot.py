@@ -65,12 +65,8 @@ def main() -> None:
     start, data = flags.start or str(flags.out / "start"), ["--data", flags.data] if flags.data else []
     commands = []
     if not flags.start and not Path(start).exists():
-        sure = flags.out / "sure"  # at its floors the model has too few doubts for GRPO to push on
         floors = "--until-right 0.9 --until-p 0.6".split()
-        doubts = "--steps 0 --flawed-steps 16 --batch 8 --slip 0 --lr 5e-5 --eval-items 16".split()
-        if not sure.exists():
-            commands.append([ROOT / "sft.py", "--model", flags.model, *data, *floors, "--out", sure])
-        commands.append([ROOT / "sft.py", "--model", sure, *data, *doubts, "--out", start])
+        commands.append([ROOT / "sft.py", "--model", flags.model, *data, *floors, "--out", start])
     size = "--steps 20 --prompts 4 --lr 3e-5 --eval-items 12 --p-items 12".split()
     for side, ratio in RATIOS.items():
         run = flags.out / side

@@ -85,6 +85,16 @@ def test_it_stops_at_the_first_check_that_reaches_both_floors(tmp_path):
     assert not (tmp_path / "no").exists() and not (tmp_path / "m.partial").exists()
 
 
+def test_the_check_of_the_verdicts_gives_up_only_when_the_floor_is_out_of_reach():
+    model, tokenizer = sft.load_model(START)
+    items, fork = datalog.load("test")[:20], sft.verdict_place(tokenizer, datalog)
+    answers = [datalog.demonstrate(items[i ^ (i in (0, 9))]) for i in range(20)]  # two have their twin's verdict
+    held_out = sft.encode(tokenizer, items, [item.prompt for item in items], answers, 0)
+    for floor, checked in ((0.9, 20), (0.95, 12), (1, 4)):
+        hits = sft.check_verdicts(model, held_out, fork, sft.Flags(micro_batch=4, until_right=floor))
+        assert hits == [i not in (0, 9) for i in range(checked)]
+
+
 def test_a_checkpoint_of_nans_is_named(tmp_path):
     model, tokenizer = sft.load_model(START)
     model.lm_head.weight.data[0] = math.nan
