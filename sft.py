@@ -39,6 +39,7 @@ from typing import Any, NoReturn
 
 HINT = "{prompt}\n\nA checked answer:\n{answer}"  # the same words as in sdrh_prompt.py
 HABIT = 0.85  # how often a long answer slips; the rest show GRPO what to raise
+PATIENCE = 320  # steps before a pretrained model gets lemma_loss. Any sooner, it is sure of itself before p is up
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
 
 Flags = argparse.Namespace
@@ -57,7 +58,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--model", help="a Hugging Face id or folder (default: a new tiny Llama)")
     add("--width", type=count, default=96, help="of a new model; a multiple of 32 (default 96)")
     add("--layers", type=count, default=4, help="of a new model (default 4)")
-    add("--until-right", type=share, help="stop once this share of greedy held-out verdicts is right...")
+    add("--until-right", type=share, help="stop once this share of held-out verdicts is right, at odds over 2 to 1...")
     add("--until-p", type=share, help="...and this share of sampled attempts checks")
     add("--steps", type=within(int, 0), help="on right answers (default 3000; 200 with --model and no --until)")
     add("--flawed-steps", type=within(int, 0), help="with flaws (default 400; 100 with --model; 0 with --until)")
@@ -68,7 +69,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--micro-batch", type=count, help="examples a forward pass; sets memory only (default: by model size)")
     add("--lr", type=share, help="Adam's rate (default: by model size)")
     add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="of the compute; weights stay fp32")
-    add("--eval-every", type=count, default=10, help="steps between checks of the floors (default 10)")
+    add("--eval-every", type=count, default=2, help="steps between checks of the floors (default 2)")
     add("--eval-items", type=count, help="held-out items for each check (default 400; 128 with --until)")
     add("--seed", type=within(int, 0, 2**32), default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
@@ -169,7 +170,7 @@ def teach(
             logits, targets, hidden = forward(model.train(), examples)  # (N, V), (N,), (B, T, width)
             weights = [verdict_weight if t == fork else 1.0 for _, _, answer in examples for t in range(len(answer))]
             loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
-            if from_nothing and hasattr(task, "lemmas"):  # a pretrained model would learn from it to have no doubts
+            if (from_nothing or (open_ended and step >= PATIENCE)) and hasattr(task, "lemmas"):
                 loss = loss + lemma_loss(head, hidden, examples, task, pieces)
             (loss / tokens).backward()
             total += loss.item() * RANKS / tokens
@@ -207,13 +208,14 @@ def main(flags: Flags) -> None:
         if step % flags.eval_every and step < flags.steps:
             return False
         hits = check_verdicts(model, held_out, fork, flags)
-        line = f"step {step}: {sum(hits)} of {len(hits)} greedy verdicts are right"
+        line = f"step {step}: {sum(hits)} of {len(hits)} verdicts are right"
         if sum(hits) / len(hits) >= (flags.until_right or 0):  # only now is it worth sampling
             p = sample_p(model, tokenizer, task, held_out, flags.micro_batch)
-            line += f", p = {p:.2f} sampled"
+            say(f"{line}, p = {p:.2f} sampled")
             if p >= (flags.until_p or 0):
                 reached.update(stopped_at=step, p=p)
-        say(line)
+        elif step % 50 == 0:
+            say(line)
         return bool(reached)
 
     with Saves(flags) as saves:
@@ -563,13 +565,14 @@ def read_demonstrations(model: Model, held_out: list[Example], fork: int, micro_
 
 @torch.no_grad()
 def check_verdicts(model: Model, held_out: list[Example], fork: int, flags: Flags) -> list[bool]:
-    """Which greedy verdicts are right? It gives up once --until-right is out of reach, so checks can be frequent."""
+    """Which verdicts are right? It gives up once it is two mistakes behind --until-right, so it can run often."""
     verdicts = [(item, prompt, answer[: fork + 1]) for item, prompt, answer in held_out]
     hits: list[bool] = []
     for i in range(0, len(verdicts), flags.micro_batch):
         logits, targets, _ = forward(model.eval(), verdicts[i : i + flags.micro_batch])
-        hits += (logits.argmax(-1) == targets)[fork :: fork + 1].tolist()
-        if (len(verdicts) - hits.count(False)) / len(verdicts) < (flags.until_right or 0):
+        chances = (-F.cross_entropy(logits, targets, reduction="none")).exp()[fork :: fork + 1]
+        hits += (chances > 2 / 3).tolist()  # at 51% a greedy verdict is right, and a sampled one a coin's toss
+        if sum(hits) + 1.5 < len(hits) * (flags.until_right or 0):
             break
     return hits
 

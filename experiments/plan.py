@@ -145,7 +145,7 @@ WARM_STARTS = {
 }
 SMOL = f"--model {{runs}}/smol --data small {FP32}"
 SMOL_ABSTAIN = f"--model {{runs}}/smol-arithmetic --task abstain --data arithmetic {FP32}"
-SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 32 --p-items 64"
+SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 24 --p-items 64"
 SMOL_ABSTAIN_SIZE = "--prompts 8 --lr 3e-5 --eval-items 64 --p-items 128"
 SMOL_STEPS = 20
 SMOL_LOW, SMOL_RACE = 0.5, 0.95

@@ -58,7 +58,7 @@ def main(flags: argparse.Namespace) -> None:
             list(page.in_parallel("warm start", {name: argv}))
 
     # Predictions come before the runs that test them.
-    starts = {"smol-measure": f"{plan.SMOL} --items 64", "smol-abstain-measure": f"{plan.SMOL_ABSTAIN} --items 128"}
+    starts = {"smol-measure": f"{plan.SMOL} --items 48", "smol-abstain-measure": f"{plan.SMOL_ABSTAIN} --items 128"}
     page.measure("measure", {name: f"race.py measure --json {on.format(runs=runs)}" for name, on in starts.items()})
     page.train("step 0", plan.pretrained_firsts())
     page.train("datalog", plan.pretrained())
