@@ -67,7 +67,7 @@ def main() -> None:
     if not flags.start and not Path(start).exists():
         floors = "--until-right 0.9 --until-p 0.6".split()
         commands.append([ROOT / "sft.py", "--model", flags.model, *data, *floors, "--out", start])
-    size = "--steps 20 --prompts 4 --lr 3e-5 --eval-items 12 --p-items 12".split()
+    size = "--steps 16 --prompts 4 --lr 3e-5 --max-new-tokens 64 --eval-items 12 --p-items 12".split()
     for side, ratio in RATIOS.items():
         run = flags.out / side
         where = ["--resume" if (run / "state.pt").exists() else "--out", run]

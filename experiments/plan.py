@@ -145,9 +145,9 @@ WARM_STARTS = {
 }
 SMOL = f"--model {{runs}}/smol --data small {FP32}"
 SMOL_ABSTAIN = f"--model {{runs}}/smol-arithmetic --task abstain --data arithmetic {FP32}"
-SMOL_SIZE = "--prompts 4 --lr 3e-5 --eval-items 24 --p-items 64"
+SMOL_SIZE = "--prompts 4 --lr 3e-5 --max-new-tokens 64 --eval-items 24 --p-items 64"  # a right answer has under 60
 SMOL_ABSTAIN_SIZE = "--prompts 8 --lr 3e-5 --eval-items 64 --p-items 128"
-SMOL_STEPS = 20
+SMOL_STEPS, SMOL_ABSTAIN_STEPS = 16, 20
 SMOL_LOW, SMOL_RACE = 0.5, 0.95
 SMOL_RATIOS = (SMOL_LOW, 1.5, SMOL_RACE, 0.8)
 
@@ -169,7 +169,7 @@ def pretrained() -> list[Run]:
 
 
 def pretrained_abstention(lambda_star: float) -> list[Run]:
-    command = f"grpo {SMOL_ABSTAIN} {SMOL_ABSTAIN_SIZE} --steps {SMOL_STEPS} --penalty"
+    command = f"grpo {SMOL_ABSTAIN} {SMOL_ABSTAIN_SIZE} --steps {SMOL_ABSTAIN_STEPS} --penalty"
     return [
         Run("smol-abstain", multiple, seed, f"{command} {multiple * lambda_star:.3f}", "smol-abstain-first_0_1")
         for seed in (1, 2)
