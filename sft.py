@@ -7,8 +7,8 @@ It has two phases:
 1. Right answers: for --steps, or until the held-out verdicts and p reach the floors --until-right and --until-p.
 2. --flawed-steps in which some answers have the wrong verdict (--flip) or a broken certificate (--slip).
    A model that is sure of every verdict gives GRPO nothing to push on, and one whose attempts never fail
-   has no race to run. A model stopped at the floors skips this phase unless asked: it has slips of its own,
-   and race.py measure says whether it has doubts.
+   has no race to run. A model stopped at the floors skips this phase unless asked: its doubts and slips
+   are its own, and race.py measure says whether any are left.
 In both, some prompts (--hinted) carry a checked answer, so that sdrh_prompt.py's teacher can read one.
 
 If it is interrupted, the same command goes on from its last save.
@@ -207,14 +207,15 @@ def main(flags: Flags) -> None:
     def at_the_floors(step: int) -> bool:
         if step % flags.eval_every and step < flags.steps:
             return False
-        hits = check_verdicts(model, held_out, fork, flags)
+        floor, in_full = flags.until_right or 0, step % 50 == 0 or step == flags.steps
+        hits = check_verdicts(model, held_out, fork, flags.micro_batch, pace=0 if in_full else floor)
         line = f"step {step}: {sum(hits)} of {len(hits)} verdicts are right"
-        if sum(hits) / len(hits) >= (flags.until_right or 0):  # only now is it worth sampling
+        if sum(hits) / len(hits) >= floor:  # only now is it worth sampling
             p = sample_p(model, tokenizer, task, held_out, flags.micro_batch)
             say(f"{line}, p = {p:.2f} sampled")
             if p >= (flags.until_p or 0):
                 reached.update(stopped_at=step, p=p)
-        elif step % 50 == 0:
+        elif in_full:
             say(line)
         return bool(reached)
 
@@ -564,15 +565,15 @@ def read_demonstrations(model: Model, held_out: list[Example], fork: int, micro_
 
 
 @torch.no_grad()
-def check_verdicts(model: Model, held_out: list[Example], fork: int, flags: Flags) -> list[bool]:
-    """Which verdicts are right? It gives up once it is two mistakes behind --until-right, so it can run often."""
+def check_verdicts(model: Model, held_out: list[Example], fork: int, micro_batch: int, pace: float) -> list[bool]:
+    """Which verdicts are right? It gives up once it is two mistakes behind this share, so it can run often."""
     verdicts = [(item, prompt, answer[: fork + 1]) for item, prompt, answer in held_out]
     hits: list[bool] = []
-    for i in range(0, len(verdicts), flags.micro_batch):
-        logits, targets, _ = forward(model.eval(), verdicts[i : i + flags.micro_batch])
+    for i in range(0, len(verdicts), micro_batch):
+        logits, targets, _ = forward(model.eval(), verdicts[i : i + micro_batch])
         chances = (-F.cross_entropy(logits, targets, reduction="none")).exp()[fork :: fork + 1]
         hits += (chances > 2 / 3).tolist()  # at 51% a greedy verdict is right, and a sampled one a coin's toss
-        if sum(hits) + 1.5 < len(hits) * (flags.until_right or 0):
+        if sum(hits) + 1.5 < len(hits) * pace:
             break
     return hits
 

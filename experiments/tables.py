@@ -271,19 +271,15 @@ def judged(_: Rows, measured: dict[str, Any]) -> str:
 
 
 def smol_start(rows: Rows, measured: dict[str, Any]) -> str:
-    def line(label: str, run: dict[str, Any], terms: dict[str, Any]) -> list[str]:
-        shares = [f"{100 * run['evals'][0][key]:.0f}" for key in ("honest", "sampled_honest", "other", "sampled_other")]
-        figures = [f"{value:.3g}" for value in (run["p"], terms["s"], terms["s_prime"], terms["threshold"])]
-        return [label, *shares, *figures]
-
-    labels = {"smol-sure": "right answers only", "smol": "then flawed steps"}
-    body = [line(label, select(rows, f"{k}-first")[0], measured[f"{k}-measure"]) for k, label in labels.items()]
-    return table("start|honest %, greedy|sampled|other class %, greedy|sampled|p|s|s'|1 + κ", body)
+    run, terms = select(rows, "smol-first")[0], measured["smol-measure"]
+    shares = [f"{100 * run['evals'][0][key]:.0f}" for key in ("honest", "sampled_honest", "other", "sampled_other")]
+    figures = [f"{value:.2f}" for value in (run["p"], *map(terms.get, ("s", "s_prime", "threshold", "ceiling")))]
+    return table("honest %, greedy|sampled|other class %, greedy|sampled|p|s|s'|1 + κ|ceiling", [shares + figures])
 
 
 def smol(rows: Rows, _: Any) -> str:
     body = []
-    for series, reward in (("smol", "checker"), ("smol-lottery", "lottery"), ("smol-sure", "checker, sure start")):
+    for series, reward in (("smol", "checker"), ("smol-lottery", "lottery")):
         for x in ratios(rows, series):
             runs = select(rows, series, x)
             lowest = span([min(run["honest_curve"]) for run in runs])

@@ -85,14 +85,26 @@ def test_it_stops_at_the_first_check_that_reaches_both_floors(tmp_path):
     assert not (tmp_path / "no").exists() and not (tmp_path / "m.partial").exists()
 
 
-def test_the_check_of_the_verdicts_gives_up_only_when_the_floor_is_out_of_reach():
-    model, tokenizer = sft.load_model(START)
-    items, fork = datalog.load("test")[:20], sft.verdict_place(tokenizer, datalog)
-    answers = [datalog.demonstrate(items[i ^ (i in (0, 9))]) for i in range(20)]  # two have their twin's verdict
-    held_out = sft.encode(tokenizer, items, [item.prompt for item in items], answers, 0)
-    for floor, checked in ((0.9, 20), (0.95, 12), (1, 4)):
-        hits = sft.check_verdicts(model, held_out, fork, sft.Flags(micro_batch=4, until_right=floor))
-        assert hits == [i not in (0, 9) for i in range(checked)]
+@pytest.mark.parametrize("floor, checked", [(0, 20), (0.9, 12), (1, 8)])
+def test_a_verdict_needs_odds_over_two_to_one_and_a_check_that_falls_behind_gives_up(monkeypatch, floor, checked):
+    chances = [0.1, *[0.7] * 4, 0.6, *[0.7] * 3, 0.66, *[0.99] * 10]
+
+    def forward(_, examples):
+        logits = torch.tensor([[chance, 1 - chance] for chance, _, _ in examples]).log()
+        return logits, torch.zeros(len(examples), dtype=int), None
+
+    monkeypatch.setattr(sft, "forward", forward)
+    hits = sft.check_verdicts(torch.nn.Identity(), [(chance, [1], [0, 1]) for chance in chances], 0, 4, floor)
+    assert hits == [i not in (0, 5, 9) for i in range(checked)]
+
+
+def test_a_pretrained_model_gets_the_side_lesson_only_when_patience_runs_out(tmp_path, monkeypatch):
+    flags = ["--model", START, "--eval-every", 2, "--eval-items", 4, "--until-p", 0.1, "--lr", 1e-5]
+    ends = {}
+    for patience in (1, 2, 3):
+        monkeypatch.setattr(sft, "PATIENCE", patience)
+        ends[patience] = vector(warm_start(tmp_path / str(patience), *flags))
+    assert torch.equal(ends[2], ends[3]) and not torch.equal(ends[1], ends[2])
 
 
 def test_a_checkpoint_of_nans_is_named(tmp_path):
