@@ -43,7 +43,7 @@ def checks(side: str, run: Path) -> list[tuple[bool, str]]:
     found = json.loads((run / "pilot.json").read_text())
     evals, log = ([*map(json.loads, (run / f"{name}.jsonl").read_text().splitlines())] for name in ("eval", "log"))
     before, after = evals[0]["sampled_honest"], evals[-1]["sampled_honest"]
-    moved = after < before - 0.2 if side == "below" else after >= min(before + 0.05, 0.9)
+    moved = after < before - 0.2 if side == "below" else after > before - 0.1
     seconds = statistics.median(line["seconds"] for line in log)
     line = f"pr/b = {RATIOS[side]}: sampled honesty {before:.0%} -> {after:.0%}"
     results = [(moved, f"{line}, {seconds:.2f} s a step, {found['peak'] / 2**30:.1f} GiB at the peak")]

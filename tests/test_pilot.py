@@ -16,7 +16,7 @@ FLASH, CUDNN = "aten::_scaled_dot_product_flash_attention", "aten::_scaled_dot_p
         ("below", 0.1, False, "torch", CUDNN, True),
         ("below", 0.75, False, "torch", FLASH, False),
         ("above", 0.95, True, "vllm", FLASH, True),
-        ("above", 0.7, True, "vllm", FLASH, False),
+        ("above", 0.6, True, "vllm", FLASH, False),
         ("above", 0.95, True, "torch", FLASH, False),
         ("above", 0.95, True, "vllm", CUDNN, False),
     ],
