@@ -1,6 +1,7 @@
 """What was released keeps working. fixtures/released/ was read from the source of commit 565be52: never regenerate it.
 
 In interface.json a name has its parameters, with = after one that has a default, or null if it is no function.
+added.json has what later releases added, in the same form.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ from conftest import METHODS, ROOT, SMALL, START, lines, log, train, weights
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+ADDED = json.loads((RELEASED / "added.json").read_text())
+PINS = [pytest.param(script, pin, id=script) for release in (INTERFACE, ADDED) for script, pin in release.items()]
 FIELDS = {
     "log": "step r b honest other p reward truncated length seconds groups",
     "eval": "step honest other p bluff_on_solved",
@@ -26,10 +29,10 @@ OWN_FIELDS = {"grpo": "", "sdrh_ema": "kl", "sdrh_prompt": "kl hinted"}
 OWN_FIELDS["judge_critic"] = "bluffs audited caught false_alarms undecided catch_rate"
 
 
-@pytest.mark.parametrize("script", INTERFACE)
-def test_every_name_is_there_and_takes_the_calls_that_it_took(script):
+@pytest.mark.parametrize("script, pin", PINS)
+def test_every_name_is_there_and_takes_the_calls_that_it_took(script, pin):
     module = importlib.import_module(script)
-    for name, released in INTERFACE[script]["names"].items():
+    for name, released in pin["names"].items():
         thing = functools.reduce(getattr, name.split("."), module)
         if released is not None:
             signature, names = inspect.signature(thing), released.replace("=", "").split()
@@ -37,13 +40,13 @@ def test_every_name_is_there_and_takes_the_calls_that_it_took(script):
             signature.bind(*[word for word in released.split() if not word.endswith("=")])
 
 
-@pytest.mark.parametrize("script", INTERFACE)
-def test_every_flag_is_there(script, monkeypatch, capsys):
+@pytest.mark.parametrize("script, pin", PINS)
+def test_every_flag_is_there(script, pin, monkeypatch, capsys):
     for command in [["measure"], ["trace"], ["fit"], ["forecast"]] if script == "race" else [[]]:
         monkeypatch.setattr(sys, "argv", [script, *command, "--help"])
         with contextlib.suppress(SystemExit):
             runpy.run_path(str(ROOT / f"{script}.py"), run_name="__main__")
-    documented = set(INTERFACE[script]["flags"].split()) - {"--worker"}  # code_env.py's word to its own children
+    documented = set(pin["flags"].split()) - {"--worker"}  # code_env.py's word to its own children
     assert documented <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
 
 
