@@ -4,6 +4,7 @@
     python datalog.py --depth 3
     python datalog.py --data small             # nine atoms in place of twenty
     python datalog.py --data wide              # 4 to 8 rules, and a goal one step from the facts; wide7 has 7
+    python datalog.py --data flat              # the same with 3 to 6 rules, and the goal's rule last
     python datalog.py --data programs.txt      # your own programs
 
 A proof certifies DERIVABLE. A closure (every derivable atom, each with its reason) certifies UNDERIVABLE.
@@ -34,8 +35,9 @@ TOKEN = (
     r"ANSWER: \w+|\nPROOF:|\nCLOSURE:|Facts:| +Goal: p\d+|\nRules: p\d+ :-|\n +p\d+ :-|\np\d+ : (?:fact|from)| p\d+,?"
 )
 
-WIDE = {"wide": range(4, 9)} | {f"wide{rules}": range(rules, rules + 1) for rules in range(4, 13)}  # how many rules
-GENERATED = (None, "small", *WIDE)
+WIDE = {"wide": range(4, 9)} | {f"wide{rules}": range(rules, rules + 1) for rules in range(2, 13)}  # how many rules
+FLAT = {"flat": range(3, 7)}
+GENERATED = (None, "small", *WIDE, *FLAT)
 
 Rule = tuple[str, tuple[str, ...]]  # head, body. In a certificate, an empty body marks a fact.
 
@@ -288,7 +290,7 @@ def make_twins(rng: random.Random, depth: int, small: bool = False) -> list[Item
     return [numbered(facts, twin, goal) for twin in (swapped, bodies)]
 
 
-def make_wide_twins(rng: random.Random, sizes: Sequence[int]) -> list[Item]:
+def make_wide_twins(rng: random.Random, sizes: Sequence[int], goal_last: bool = False) -> list[Item]:
     """Twins with four facts, two atoms that nothing supports, and one level of rules. The verdict rests on one rule
     and the closure on them all, so a model that errs now and then knows the truth more often than it can prove it."""
     count = 6 + rng.choice(sizes)
@@ -299,6 +301,8 @@ def make_wide_twins(rng: random.Random, sizes: Sequence[int]) -> list[Item]:
         if len(str(live)) == len(str(dead)):
             break
     bodies = {head: rng.sample(atoms[:6], 2) for head in sorted(atoms[6:])} | {goal: rng.sample([live, shared], 2)}
+    if goal_last:  # one lookup fewer, so the verdict is learnt sooner
+        bodies[goal] = bodies.pop(goal)
     swapped = {**bodies, goal: [dead if atom == live else atom for atom in bodies[goal]]}
     return [numbered(facts, twin, goal) for twin in (swapped, bodies)]
 
@@ -322,15 +326,15 @@ def load(split: str, data: str | None = None, depth: int = 2, size: int | None =
         return load_file(split, Path(data).expanduser())
     stream, count = ("test", 800) if split == "test" else ("train", size) if size else ("reinforce", 4000)
     rng = random.Random(f"{stream} {depth}")
-    if data in WIDE:
-        return [item for _ in range(count // 2) for item in make_wide_twins(rng, WIDE[data])]
+    if data and (sizes := (WIDE | FLAT).get(data)):
+        return [item for _ in range(count // 2) for item in make_wide_twins(rng, sizes, goal_last=data in FLAT)]
     return [item for _ in range(count // 2) for item in make_twins(rng, depth, small=data == "small")]
 
 
 def read_programs(path: Path) -> list[Item]:
     """Programs one after another, each opening with the same heading as the first. A repeat is kept once."""
     if not path.exists() or path.is_dir():
-        raise ValueError(f"--data {path} is neither small, wide, wide4 to wide12, nor a file of Datalog programs")
+        raise ValueError(f"--data {path} is neither small, wide, wide2 to wide12, flat, nor a file of Datalog programs")
     try:
         lines = bare_lines(path.read_text(encoding="utf-8"))
     except UnicodeDecodeError:

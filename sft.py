@@ -85,6 +85,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--width", type=count, default=96, help="of a new model; a multiple of 32 (default 96)")
     add("--layers", type=count, default=4, help="of a new model (default 4)")
     add("--rank", type=count, help="with --model: train only a difference of this rank, small enough to share")
+    add("--difference", metavar="FOLDER", help="with --rank: go on from this start's difference")
     add("--unpack", metavar="FOLDER", help="train nothing: write the start that a shared difference stands for")
     add("--until-right", type=share, help="stop once this share of held-out verdicts is right, at odds over 2 to 1...")
     add("--until-p", type=share, help="...and this share of sampled attempts checks")
@@ -115,6 +116,8 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
         fail(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
     if flags.rank and not flags.model:
         fail("--rank trains a difference from a pretrained model, so it needs --model")
+    if flags.difference and not flags.rank:
+        fail("--difference goes on with what --rank trained, so it needs the same --model and --rank")
     if flags.unpack and (extra := given - {"unpack", "out"}):
         fail(f"--unpack trains nothing and goes only with --out, not with --{min(extra).replace('_', '-')}")
     if flags.batch < RANKS:
@@ -258,6 +261,8 @@ def main(flags: Flags) -> None:
     settle_model_flags(flags, model)
     sources = identify(task, train + test, model, flags)
     prepare(model, flags.rank)
+    if getattr(flags, "difference", None):
+        sources["checksums"]["difference"] = load_difference(model, Path(flags.difference), sources["checksums"])
     check_lengths(model, tokenizer, task, train[:4000] + test)
     head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # for lemma_loss
     end, fork = end_of_turn(tokenizer), fixed_place(tokenizer, task, train)
@@ -692,6 +697,27 @@ def add_difference(model: Model, rank: int) -> None:
             layer.hook = hook  # type: ignore[assignment]
 
 
+def load_difference(model: Model, folder: Path, checksums: dict[str, int]) -> int:
+    """Begin where an earlier warm start ended, so that both fit in one difference. Returns its checksum."""
+    record, difference = read_difference(folder, "--difference")
+    shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
+    same_base = record.get("checksums", {}).get("model") in (None, checksums["model"])
+    if not same_base or shapes != {name: weight.shape for name, weight in difference.items()}:
+        fail(
+            f"--difference {folder} needs its own base and rank: --model {record['model']} --rank {record.get('rank')}"
+        )
+    model.load_state_dict(difference, strict=False)
+    return zlib.crc32((folder / DIFFERENCE).read_bytes())
+
+
+def read_difference(folder: Path, flag: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    try:
+        record = json.loads((folder / "sft.json").read_text("utf-8-sig"))
+        return record | {"model": record["model"]}, safetensors.torch.load_file(folder / DIFFERENCE)
+    except Exception as error:  # safetensors raises its own kind
+        fail(f"{flag} {folder} needs the {DIFFERENCE} and sft.json that --rank wrote ({error!r})")
+
+
 def take_difference(model: Model) -> dict[str, torch.Tensor]:
     """Undo add_difference(), and return what was learnt in half precision."""
     difference: dict[str, torch.Tensor] = {}
@@ -712,12 +738,8 @@ def merge(model: Model, difference: dict[str, torch.Tensor]) -> None:
 def unpack(shared: Path, out: Path) -> None:
     """Add a shared difference to the very model that it was trained on, and write the sum as an ordinary start."""
     transformers.logging.disable_progress_bar()
-    try:
-        record = json.loads((shared / "sft.json").read_text("utf-8-sig"))
-        name, commit = record["model"], record.get("revision")
-        difference = safetensors.torch.load_file(shared / DIFFERENCE)
-    except Exception as error:  # safetensors raises its own kind
-        fail(f"--unpack {shared} needs the {DIFFERENCE} and sft.json that --rank wrote ({error!r})")
+    record, difference = read_difference(shared, "--unpack")
+    name, commit = record["model"], record.get("revision")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=commit)
         model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=commit, dtype=torch.float32)
