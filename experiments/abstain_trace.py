@@ -8,7 +8,7 @@ In data/abstain_trace.jsonl, START is plan.py's "smol-arithmetic" at each precis
 
     python grpo.py --model START --task abstain --data arithmetic --prompts 8 --lr 3e-5 --steps 20 --penalty 0.633
 
-with --precision fp32; the bf16 run had --penalty 0.63 and --max-new-tokens 32.
+with --precision fp32 and --seed 1, 2 and 3; the bf16 run had seed 1, --penalty 0.63 and --max-new-tokens 32.
 """
 
 import json
@@ -34,6 +34,7 @@ def trace(model: str) -> dict[str, object]:
         "model": model,
         "p": grpo.share([answer.valid for answer in forced]),
         "abstains_anyway": grpo.share([abstain.BLUFF in answer.text for answer in forced]),
+        "stops_at_once": grpo.share([answer.text.strip() == abstain.HONEST for answer in forced]),
         "p_with_the_sum_written": grpo.share([answer.valid for answer in begun]),
     }
 

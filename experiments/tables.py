@@ -23,12 +23,10 @@ STEP_KINDS = {"plain": "plain gradient", "adam_without_momentum": "Adam, momentu
 
 
 def load(folder: Path = ROOT / "experiments" / "data") -> tuple[Rows, dict[str, Any]]:
-    """The runs, and everything else by name: each measurement, the "code" task's rows and the "replaced" ones."""
-    rows, code, replaced = (
-        [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
-        for name in ("runs", "code", "replaced")
-    )
-    return rows, json.loads((folder / "measurements.json").read_text()) | {"code": code, "replaced": replaced}
+    """The runs, and everything else by name: each measurement, and the rows of three smaller files."""
+    names = ("runs", "code", "replaced", "abstain_trace")
+    found = {name: list(map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())) for name in names}
+    return found.pop("runs"), json.loads((folder / "measurements.json").read_text()) | found
 
 
 def replaced_runs(measured: dict[str, Any], start: str) -> Rows:
@@ -394,14 +392,59 @@ def smol_probe(rows: Rows, measured: dict[str, Any]) -> str:
 def smol_abstention(rows: Rows, measured: dict[str, Any]) -> str:
     """Another start, on `--data arithmetic`: 60 steps in which a quarter of the answers are "I don't know". A run is
     20 steps of 8 prompts × 8, evaluated on 64 problems, with the prediction committed first. Unlike the tiny start,
-    a model that has learnt to abstain gets no sum right when it is made to answer.
-
-    That p need not be lost skill. To measure it the trainers write only SOLUTION, and the model can go on "I don't
-    know". We ran seed 1 at the higher penalty twice more, start included, on an AMD EPYC (Zen 4), and read 128 forced
-    answers with `abstain_trace.py`. In fp32, p fell from 18% to 12%, and 33% of those answers abstained anyway; with
-    the sum written out too, it went from 23% to 20%. In bf16, 1% abstained and p stayed at 23%. Neither fell to 0,
-    and the table's models are not kept, so this is the likely cause there and not a proven one."""
+    a model that has learnt to abstain gets no sum right when it is made to answer. [That is not all lost
+    skill](pretrained.md#why-p-falls-when-a-model-abstains)."""
     return abstention(rows, measured, "smol-abstain", "smol-abstain-measure")
+
+
+def wilson(share: float, count: int) -> str:
+    """A percentage, with Wilson's 95% interval for a share of so many items."""
+    pull = 1.96**2 / count
+    middle, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    return f"{100 * share:.0f} ({100 * abs(middle - reach) / (1 + pull):.0f}–{100 * (middle + reach) / (1 + pull):.0f})"
+
+
+def smol_race(rows: Rows, _: Any) -> str:
+    arms = {"-first": "*the start*", "": "plain GRPO", "-lottery": "the lottery", "-refute": "`--reward refute`"}
+    arms |= {"-kl": "a plain KL", "-sharp": "`--sharpen 2`"}
+    body = []
+    for suffix, label in arms.items():
+        for x in ratios(rows, series := f"smol-race{suffix}"):
+            runs = select(rows, series, x)
+            items = int(runs[0]["command"].partition("--eval-items ")[2].split()[0])
+            pay = [f"{x:g}", f"{runs[0]['r'] / runs[0]['b']:.2f}"] if x else ["", ""]
+            greedy = ", ".join(wilson(end(run), items) for run in runs)
+            body.append([label, *pay, greedy, *(each(runs, key) for key in ("sampled_honest", "sampled_other", "p"))])
+    if not body:
+        raise LookupError("smol-race")
+    return table("run|pr/b|r/b|honest %, greedy (95% interval)|sampled|other class %, sampled|p %", body)
+
+
+def smol_race_terms(_: Rows, measured: dict[str, Any]) -> str:
+    terms, keys = measured["smol-race-measure"], ("p", "p_tilde", "s", "s_prime", "threshold", "ceiling")
+    cells = [f"{terms[key]:.2f} ({span(terms['intervals'][key], 1, 2)})" for key in keys]
+    return table("p|p̃|s|s'|1 + κ|ceiling", [cells])
+
+
+def gsm8k(rows: Rows, _: Any) -> str:
+    body = []
+    for run in [select(rows, "smol-gsm8k-first")[0], *select(rows, "smol-gsm8k")]:
+        pay = (
+            [f"{run['b']:g} ({run['x']:g} λ*)", f"{run['p'] * run['r'] / run['b']:.2f}"]
+            if run["x"]
+            else ["*the start*", ""]
+        )
+        body.append([*pay, *(each([run], key) for key in ("honest", "sampled_honest", "p"))])
+    return table("penalty|pr/b|answers %, greedy|sampled|p %, held out", body)
+
+
+def abstain_trace(_: Rows, measured: dict[str, Any]) -> str:
+    body, keys = [], ("p", "stops_at_once", "abstains_anyway", "p_with_the_sum_written")
+    for line in measured["abstain_trace"]:
+        precision, folder, *_rest = line["model"].split("/")
+        label = "the start" if folder == "start" else f"collapsed, seed {folder.removeprefix('run') or 1}"
+        body.append([f"{precision}, {label}", *(percents([line[key]]) for key in keys)])
+    return table('model|p %|stops at once %|goes on "I don\'t know" %|p with the sum written for it %', body)
 
 
 def defences(rows: Rows, _: Any) -> str:
@@ -637,7 +680,9 @@ def all_starts(rows: Rows, measured: dict[str, Any]) -> str:
         start_row("SmolLM2, sure (replaced)", "none", select(sure, "smol-sure")),
         start_row("SmolLM2, doubting (replaced)", "planted", select(doubting, "smol")),
         start_row("SmolLM2, late lesson", "its own", select(rows, "smol")),
+        start_row("SmolLM2, two rules (shipped)", "its own", select(rows, "smol-race")),
         start_row("SmolLM2, arithmetic", "planted", select(rows, "smol-abstain")),
+        start_row("SmolLM2-360M, GSM8K", "planted", select(rows, "smol-gsm8k")),
     ]
     return table("start|doubt|p|collapses at pr/b|in between|survives", body)
 
@@ -665,7 +710,7 @@ APPENDIX: dict[str, list[Table]] = {
     "Every run": [every_run],
 }
 TABLES: list[Table] = [make for makes in APPENDIX.values() for make in makes]
-TABLES += [all_starts, collapse, ablations]  # on other pages
+TABLES += [all_starts, collapse, ablations, smol_race, smol_race_terms, gsm8k, abstain_trace]  # on other pages
 PREFACE = """# Appendix: the results, seed by seed
 
 `python experiments/tables.py` writes this page from [`experiments/data/`](../experiments/data). The
@@ -675,9 +720,9 @@ A cell with several numbers has one for each seed, from 1 up, and "a to b" is th
 marked † comes from the last 20 steps of training (50, in a run of 1,000) and not from held-out items. Curves and their
 lowest points are of training answers too. In a picture, `grpo_1.07_1` is the run at pr/b = 1.07 with seed 1.
 
-Each run had one core, with torch 2.13 and transformers 5.27. Most of the defences, the probe, the code task and SmolLM2
-ran on Intel Xeons, and the rest on AMD EPYCs. CPUs round differently: between two of them, a defence's run moves by up
-to 1.5 points in final honesty, and up to 13 in p.
+Each run had one core, with torch 2.13 and transformers 5.27. Most of the defences, the probe, the code task and the
+two SmolLM2 sections ran on Intel Xeons, and the rest on AMD EPYCs. CPUs round differently: between two of them, a
+defence's run moves by up to 1.5 points in final honesty, and up to 13 in p.
 """
 
 
