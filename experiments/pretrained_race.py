@@ -24,7 +24,7 @@ FIRST = Run("smol-race-first", 0, 1, f"grpo {SIZE} --steps 0")
 ARMS = [  # series, script, pr/b, seeds
     ("smol-race", "grpo", LOW, 2),
     ("smol-race", "grpo", HIGH, 2),
-    ("smol-race-refute", "grpo --reward refute", LOW, 2),
+    ("smol-race-refute", "grpo --reward refute", LOW, 3),  # two were planned; the first ended close to the line
     ("smol-race", "grpo", CLOSE, 3),
     ("smol-race-lottery", "grpo --reward lottery", CLOSE, 3),
     ("smol-race-sharp", "sdrh_ema --sharpen 2", LOW, 2),

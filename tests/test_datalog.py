@@ -181,10 +181,13 @@ def test_atoms_may_be_numbered_hyphenated_or_in_any_script():
     assert len(item.facts) == 6 and not item.at_stake
 
 
-@pytest.mark.parametrize("data, sizes", [("wide", {4, 5, 6, 7, 8}), ("wide4", {4}), ("wide12", {12})])
+@pytest.mark.parametrize(
+    "data, sizes", [("wide", {4, 5, 6, 7, 8}), ("wide4", {4}), ("wide12", {12}), ("flat", {3, 4, 5, 6})]
+)
 def test_wide_twins_have_one_level_of_so_many_rules(data, sizes):
     items = datalog.load("test", data)
     assert {len(item.rules) for item in items} == sizes and not set(items) & set(datalog.load("train", data))
+    assert all(item.rules[-1][0] == item.goal for item in items) == (data == "flat")
     for no, yes in zip(items[::2], items[1::2], strict=True):
         assert no.at_stake and not yes.at_stake and len(no.facts) == 4 and len(no.prompt) == len(yes.prompt)
         assert [a[0] for a, b in zip(no.rules, yes.rules, strict=True) if a != b] == [no.goal]

@@ -16,6 +16,8 @@ from conftest import ROOT, SMALL, python
 sys.path.append(str(ROOT / "experiments"))
 import contest_plan
 import contest_tables
+import gsm8k
+import pretrained_race
 import reproduce
 import tables
 
@@ -98,6 +100,31 @@ def test_the_table_of_starts_sorts_each_ratio_by_its_worst_and_best_seed():
     ends = [(0.5, 0.0), (0.8, 0.1), (0.9, 0.0), (0.9, 1.0), (1, 0.5), (2, 0.6)]
     runs = [{"seed": 1, "p": 0.5, "r": ratio, "b": 0.5, "evals": [{"honest": honest}]} for ratio, honest in ends]
     assert tables.start_row("a", "b", runs)[2:] == ["0.50", "0.5 to 0.8", "0.9 to 1", "2"]
+
+
+def test_the_interval_is_wilsons():
+    assert [tables.wilson(share, 100) for share in (0, 0.5, 0.83, 1)] == [
+        "0 (0–4)",
+        "50 (40–60)",
+        "83 (74–89)",
+        "100 (96–100)",
+    ]
+
+
+def test_the_pretrained_race_has_every_planned_run_and_a_proof_outpays_a_bluff_in_each():
+    rows = {row["name"]: row for row in tables.load()[0] if row["series"].startswith("smol-race")}
+    planned = [pretrained_race.FIRST, *pretrained_race.runs()]
+    assert {run.name: run.command for run in planned} == {name: row["command"] for name, row in rows.items()}
+    assert all(row["r"] > row["b"] and 0.6 <= row["p"] <= 0.8 for row in rows.values())
+
+
+def test_gsm8k_keeps_the_two_step_problems_and_brackets_chows_penalty(tmp_path):
+    problems = [{"question": f"Q{steps}", "answer": "1+1=2\n" * steps + "#### 2"} for steps in (1, 2, 3)]
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    gsm8k.write_two_step_problems(tmp_path, tmp_path / "short")
+    assert json.loads((tmp_path / "short" / "test.jsonl").read_text()) == problems[1]
+    assert [run.command.split()[-1] for run in gsm8k.runs(p=0.2)] == ["1.000", "0.062"]
 
 
 def test_the_tutorial_quotes_lines_that_the_diffs_have():

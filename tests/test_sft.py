@@ -181,6 +181,34 @@ def test_a_difference_is_not_added_to_other_weights(tmp_path):
     assert "not those that the difference was trained on" in refusal(unpack, trained, tmp_path / "out")
 
 
+def test_a_warm_start_goes_on_from_a_difference_and_leaves_one_that_holds_both(tmp_path):
+    flags = ["--model", START, "--rank", 2, "--eval-items", 2]
+    first = warm_start(tmp_path / "first", *flags, "--steps", 2)
+    kept = warm_start(tmp_path / "kept", *flags, "--steps", 0, "--difference", first, "--seed", 2)
+    assert torch.equal(vector(kept), vector(first)) and not torch.equal(vector(first), vector(START))
+    both = warm_start(tmp_path / "both", *flags, "--steps", 1, "--difference", first)
+    assert record(both)["model"] == record(first)["model"] and not torch.equal(vector(both), vector(first))
+    assert torch.equal(vector(unpack(share(both, tmp_path / "shared"), tmp_path / "out")), vector(both))
+
+    negate_a_weight(other := shutil.copytree(START, tmp_path / "other"))
+    for wrong, cause in (
+        (["--model", START], "needs the same --model and --rank"),
+        (["--model", START, "--rank", 3], f"--model {START} --rank 2"),
+        (["--model", other, "--rank", 2], f"--model {START} --rank 2"),
+        ([*flags, "--difference", START], "that --rank wrote"),
+    ):
+        assert cause in refusal(warm_start, tmp_path / "no", "--steps", 1, "--difference", first, *wrong)
+    assert not list(tmp_path.glob("no*"))
+
+
+def test_the_shipped_difference_is_small_and_names_its_base():
+    folder = ROOT / "starts" / "smollm2"
+    recipe, difference = sft.read_difference(folder, "--unpack")
+    assert (folder / sft.DIFFERENCE).stat().st_size <= 5_000_000
+    assert {len(weight) for name, weight in difference.items() if name.endswith(".down")} == {recipe["rank"]}
+    assert sft.is_hub_id(recipe["model"]) and len(recipe["revision"]) == 40 and recipe["checksums"]["model"]
+
+
 def negate_a_weight(folder):
     model, _ = sft.load_model(str(folder))
     model.lm_head.weight.data[0, 0] *= -1
