@@ -10,6 +10,7 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -44,6 +45,9 @@ class PretrainedPage(Page):
         folder = self.folder / run.name
         flags = [*(flag.format(runs=self.folder) for flag in flags), "--seed", str(run.seed), "--out", str(folder)]
         if run.after and not folder.exists():
+            if not (self.folder / run.after / "state.pt").exists():  # a page keeps its rows, but not their folders
+                first = plan.Run(*(self.rows[run.after][key] for key in ("series", "x", "seed", "command")))
+                subprocess.run([sys.executable, *self.command(first)], check=True)
             branch(self.folder / run.after, script, flags)
         return [str(ROOT / f"{script}.py"), *flags, *["--resume"] * (folder / "state.pt").exists()]
 
@@ -87,5 +91,5 @@ if __name__ == "__main__":
         main(chosen)
     except KeyboardInterrupt:
         sys.exit("stopped; run this again to go on")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")

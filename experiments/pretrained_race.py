@@ -9,6 +9,7 @@ docs/pretrained.md has the start's recipe, the prediction and the results.
 import argparse
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -66,5 +67,5 @@ if __name__ == "__main__":
         main(chosen)
     except KeyboardInterrupt:
         sys.exit("stopped; run this again to go on")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
