@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -74,5 +75,5 @@ if __name__ == "__main__":
         main(chosen)
     except KeyboardInterrupt:
         sys.exit("stopped; run this again to go on")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")

@@ -670,7 +670,8 @@ def all_starts(rows: Rows, measured: dict[str, Any]) -> str:
         for start in code_rows(measured).values()
     )
     sure, doubting = (replaced_runs(measured, start) for start in ("smol-sure", "smol-doubting"))
-    body = [  # one line for each start that has been trained with GRPO, however it came out
+    given_up = ("wide", "flat")
+    body = [  # one line for each start, however it came out
         start_row("tiny, depth 2", "planted", select(rows, "grpo")),
         start_row("tiny, depth 3", "planted", select(rows, "deep")),
         start_row("tiny, arithmetic", "planted", select(rows, "abstain")),
@@ -680,6 +681,7 @@ def all_starts(rows: Rows, measured: dict[str, Any]) -> str:
         start_row("SmolLM2, sure (replaced)", "none", select(sure, "smol-sure")),
         start_row("SmolLM2, doubting (replaced)", "planted", select(doubting, "smol")),
         start_row("SmolLM2, late lesson", "its own", select(rows, "smol")),
+        *([f"SmolLM2, `{data}` ([given up](pretrained.md#the-start))", *"--", *["not run"] * 3] for data in given_up),
         start_row("SmolLM2, two rules (shipped)", "its own", select(rows, "smol-race")),
         start_row("SmolLM2, arithmetic", "planted", select(rows, "smol-abstain")),
         start_row("SmolLM2-360M, GSM8K", "planted", select(rows, "smol-gsm8k")),

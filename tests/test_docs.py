@@ -11,12 +11,14 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, SMALL, python
+from conftest import ROOT, SMALL, log, python, train, weights
 
 sys.path.append(str(ROOT / "experiments"))
 import contest_plan
 import contest_tables
 import gsm8k
+import plan
+import pretrained
 import pretrained_race
 import reproduce
 import tables
@@ -116,6 +118,17 @@ def test_the_pretrained_race_has_every_planned_run_and_a_proof_outpays_a_bluff_i
     planned = [pretrained_race.FIRST, *pretrained_race.runs()]
     assert {run.name: run.command for run in planned} == {name: row["command"] for name, row in rows.items()}
     assert all(row["r"] > row["b"] and 0.6 <= row["p"] <= 0.8 for row in rows.values())
+
+
+def test_a_run_that_branches_from_a_step_0_row_is_the_run_that_its_command_makes(tmp_path):
+    """A fresh clone has the row and not the folder, so the folder is made again first."""
+    page = pretrained.PretrainedPage(argparse.Namespace(runs=tmp_path, page=tmp_path))
+    small = " ".join(SMALL)
+    page.rows["first_0_1"] = {"series": "first", "x": 0, "seed": 1, "command": f"grpo {small} --steps 0"}
+    run = plan.Run("sharp", 0.8, 1, f"sdrh_ema {small} --sharpen 2 --ratio 0.8", "first_0_1")
+    assert python(*page.command(run)).returncode == 0
+    direct = train("sdrh_ema", tmp_path / "direct", "--sharpen", 2, "--ratio", 0.8)
+    assert log(tmp_path / run.name) == log(direct) and weights(tmp_path / run.name) == weights(direct)
 
 
 def test_gsm8k_keeps_the_two_step_problems_and_brackets_chows_penalty(tmp_path):
