@@ -91,7 +91,7 @@ def test_the_lora_fork_saves_the_model_that_it_trained(tmp_path, monkeypatch, ca
     assert "16 held-out items" in capsys.readouterr().out
 
 
-def test_the_pretrained_command_gives_both_runs_one_start_and_pay_and_the_readers_flags(tmp_path):
+def test_the_pretrained_command_gives_both_runs_one_start_and_pay_and_the_readers_flags(tmp_path, monkeypatch):
     (tmp_path / "examples").mkdir()
     script = shutil.copy(ROOT / "examples" / "smollm2.sh", tmp_path / "examples")
     (tmp_path / "run").write_text('#!/bin/sh\necho "$@" >> asked\n')
@@ -99,6 +99,9 @@ def test_the_pretrained_command_gives_both_runs_one_start_and_pay_and_the_reader
     subprocess.run(["sh", script, "--seed", "2"], check=True)
     unpack, plain, cure = (line.split() for line in (tmp_path / "asked").read_text().splitlines())
     assert (unpack[0], plain[0], cure[0]) == ("sft.py", "grpo.py", "sdrh_ema.py")
-    start, plain, cure = sft.parse_flags(unpack[1:]), grpo.parse_flags(plain[1:]), sdrh_ema.parse_flags(cure[1:])
-    assert (ROOT / start.unpack / sft.DIFFERENCE).exists() and start.out == plain.model
+    monkeypatch.chdir(tmp_path)
+    start = sft.parse_flags(unpack[1:])
+    shutil.copytree(START, start.out)  # in place of the hub's model
+    plain, cure = grpo.parse_flags(plain[1:]), sdrh_ema.parse_flags(cure[1:])
+    assert (ROOT / start.unpack / sft.DIFFERENCE).exists() and (tmp_path / start.out).samefile(plain.model)
     assert vars(plain).items() <= vars(cure).items() and plain.seed == 2 and plain.r > plain.b
