@@ -104,4 +104,5 @@ def test_the_pretrained_command_gives_both_runs_one_start_and_pay_and_the_reader
     shutil.copytree(START, start.out)  # in place of the hub's model
     plain, cure = grpo.parse_flags(plain[1:]), sdrh_ema.parse_flags(cure[1:])
     assert (ROOT / start.unpack / sft.DIFFERENCE).exists() and (tmp_path / start.out).samefile(plain.model)
-    assert vars(plain).items() <= vars(cure).items() and plain.seed == 2 and plain.r > plain.b
+    assert [name for name, value in vars(plain).items() if getattr(cure, name) != value] == ["out"]
+    assert plain.seed == 2 and plain.r > plain.b and cure.sharpen == 2
