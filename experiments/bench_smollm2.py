@@ -1,6 +1,6 @@
 """Time the README's pretrained command in a fresh clone of the last commit, set-up included. Run it on an idle machine.
 
-python experiments/bench_smollm2.py > experiments/data/smollm2_command.json      # any flags go to the command
+python experiments/bench_smollm2.py >> experiments/data/smollm2_command.jsonl    # any flags go to the command
 """
 
 import itertools
@@ -34,7 +34,7 @@ def main(flags: list[str]) -> None:
     seconds = [round(end - start) for start, end in itertools.pairwise(marks)]
     gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     found = {"command": " ".join(command), "cores": os.cpu_count(), "seconds": seconds, "peak_gb": round(gigabytes, 2)}
-    print(json.dumps(found | {"closing_lines": closing_lines}, indent=2))
+    print(json.dumps(found | {"closing_lines": closing_lines}))
 
 
 if __name__ == "__main__":
