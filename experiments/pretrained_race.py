@@ -19,7 +19,7 @@ from reproduce import ROOT
 
 ON = "--model {runs}/start --data wide2 --max-new-tokens 64"  # a right answer has under 50
 SIZE = f"{ON} --prompts 4 --eval-items 100"  # the rate and the items for p are the defaults
-STEPS = 24
+STEPS, LONG_STEPS = 24, 72
 LOW, CLOSE, HIGH = 0.8, 0.95, 2  # pr/b
 FIRST = Run("smol-race-first", 0, 1, f"grpo {SIZE} --steps 0")
 ARMS = [  # series, script, pr/b, seeds
@@ -31,13 +31,18 @@ ARMS = [  # series, script, pr/b, seeds
     ("smol-race-sharp", "sdrh_ema --sharpen 2", LOW, 2),
     ("smol-race-kl", "sdrh_ema --decay 1", LOW, 2),
 ]
+LONG_ARMS = [  # added once refutation had ended under 60% on two seeds: is that a dip or a slide?
+    ("smol-race-long-refute", "grpo --reward refute", LOW, 3),
+    ("smol-race-long", "grpo", LOW, 2),
+]
 
 
 def runs() -> list[Run]:
     return [
-        Run(series, ratio, seed, f"{script} {SIZE} --steps {STEPS} --ratio {ratio}", FIRST.name)
+        Run(series, ratio, seed, f"{script} {SIZE} --steps {steps} --ratio {ratio}", FIRST.name)
+        for arms, steps in ((ARMS, STEPS), (LONG_ARMS, LONG_STEPS))
         for seed in (1, 2, 3)
-        for series, script, ratio, seeds in ARMS
+        for series, script, ratio, seeds in arms
         if seed <= seeds
     ]
 
@@ -49,7 +54,8 @@ def main(flags: argparse.Namespace) -> None:
         unpack = [str(ROOT / "sft.py"), "--unpack", str(ROOT / "starts" / "smollm2"), "--out", str(start)]
         list(page.in_parallel("unpack", {"start": unpack}))
     on = ON.format(runs=shlex.quote(str(page.folder)))
-    page.measure("measure", {"smol-race-measure": f"race.py measure --json {on} --items 128 --r 0.55"})
+    measure = f"race.py measure --json {on} --items 128 --r 0.55"
+    page.measure("measure", {"smol-race-measure": measure, "smol-race-refute-measure": f"{measure} --reward refute"})
     page.train("step 0", [FIRST])
     page.train("runs", runs())
     print(f"see {page.data / 'runs.jsonl'}")

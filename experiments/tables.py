@@ -407,6 +407,7 @@ def wilson(share: float, count: int) -> str:
 def smol_race(rows: Rows, _: Any) -> str:
     arms = {"-first": "*the start*", "": "plain GRPO", "-lottery": "the lottery", "-refute": "`--reward refute`"}
     arms |= {"-kl": "a plain KL", "-sharp": "`--sharpen 2`"}
+    arms |= {"-long": "plain GRPO, 72 steps", "-long-refute": "`--reward refute`, 72 steps"}
     body = []
     for suffix, label in arms.items():
         for x in ratios(rows, series := f"smol-race{suffix}"):
