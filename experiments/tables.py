@@ -7,6 +7,7 @@ A table's docstring is its caption in the appendix.
 
 import inspect
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
@@ -23,8 +24,8 @@ STEP_KINDS = {"plain": "plain gradient", "adam_without_momentum": "Adam, momentu
 
 
 def load(folder: Path = ROOT / "experiments" / "data") -> tuple[Rows, dict[str, Any]]:
-    """The runs, and everything else by name: each measurement, and the rows of three smaller files."""
-    names = ("runs", "code", "replaced", "abstain_trace")
+    """The runs, and everything else by name: each measurement, and the rows of the smaller files."""
+    names = ("runs", "code", "replaced", "abstain_trace", "smollm2_command")
     found = {name: list(map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())) for name in names}
     return found.pop("runs"), json.loads((folder / "measurements.json").read_text()) | found
 
@@ -348,7 +349,8 @@ def smol_start(rows: Rows, measured: dict[str, Any]) -> str:
     """SmolLM2-135M-Instruct on nine-atom Datalog (`--data small`), in fp32. This is the *late lesson* start: right
     answers only, with the [side lesson](starts.md#what-makes-so-small-a-model-learn) from step 320, stopped at step
     500. It writes closures long before it learns the verdict, so p has no room to rise. These terms (48 items) were
-    committed before the runs."""
+    committed before the runs. `experiments/pretrained.py` makes it, as `runs/pretrained/smol`. The shipped start
+    has [its own page](pretrained.md)."""
     run, terms = select(rows, "smol-first")[0], measured["smol-measure"]
     shares = [f"{100 * run['evals'][0][key]:.0f}" for key in ("honest", "sampled_honest", "other", "sampled_other")]
     figures = [f"{value:.2f}" for value in (run["p"], *map(terms.get, ("s", "s_prime", "threshold", "ceiling")))]
@@ -425,6 +427,16 @@ def smol_race_terms(_: Rows, measured: dict[str, Any]) -> str:
     terms, keys = measured["smol-race-measure"], ("p", "p_tilde", "s", "s_prime", "threshold", "ceiling")
     cells = [f"{terms[key]:.2f} ({span(terms['intervals'][key], 1, 2)})" for key in keys]
     return table("p|p̃|s|s'|1 + κ|ceiling", [cells])
+
+
+def smol_command(_: Rows, measured: dict[str, Any]) -> str:
+    body = []
+    for run in measured["smollm2_command"]:
+        ends = [re.findall(r"-> (\d+)%", line)[:2] for line in run["closing_lines"]]
+        minutes = [f"{seconds / 60:.1f} min" for seconds in run["seconds"]]
+        honest = ", then ".join(f"{greedy} ({sampled})" for greedy, sampled in ends)
+        body.append([f"`{run['command']}`", *minutes, f"{run['peak_gb']:.1f} GB", honest])
+    return table("|set-up and start|the collapse|the cure|memory|honest %, greedy (sampled)", body)
 
 
 def gsm8k(rows: Rows, _: Any) -> str:
@@ -713,7 +725,7 @@ APPENDIX: dict[str, list[Table]] = {
     "Every run": [every_run],
 }
 TABLES: list[Table] = [make for makes in APPENDIX.values() for make in makes]
-TABLES += [all_starts, collapse, ablations, smol_race, smol_race_terms, gsm8k, abstain_trace]  # on other pages
+TABLES += [all_starts, collapse, ablations, smol_race, smol_race_terms, smol_command, gsm8k, abstain_trace]  # elsewhere
 PREFACE = """# Appendix: the results, seed by seed
 
 `python experiments/tables.py` writes this page from [`experiments/data/`](../experiments/data). The

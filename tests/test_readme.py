@@ -61,16 +61,18 @@ def claims():
     checker, lottery = (survivors(select(ROWS, series, plan.RACE)) for series in ("grpo", "lottery"))
     yield f"At pr/b = {plan.RACE}, {checker} runs survive, and {lottery} when skill earns nothing"
 
-    smol = select(ROWS, "smol")
-    fallen = [run for run in smol if end(run) <= COLLAPSED]
-    [held] = {run["x"] for run in smol if run not in fallen}
-    assert all(run["r"] < run["b"] and run["x"] != held for run in fallen)
-    yield f"collapses at pr/b = {fallen[0]['x']} to {fallen[-1]['x']}, and not at {held}"
+    smol = tables.by(lambda run: run["x"], select(ROWS, "smol-race"))
+    [fallen] = (x for x, runs in smol.items() if max(map(end, runs)) <= COLLAPSED)
+    [held] = (x for x, runs in smol.items() if min(map(end, runs)) >= SURVIVES)
+    yield f"with p = {smol[held][0]['p']:.2f}, it collapses at pr/b = {fallen} and holds at {held}"
     [sure] = select(tables.replaced_runs(MEASURED, "smol-sure"), "smol-sure")
     yield f"stayed {end(sure):.0%} honest at {sure['x']}"
-    [first] = select(ROWS, "smol-first")  # its time is that of p and the first evaluation, which the others share
-    runs = select(ROWS, "smol", 0.5) + select(ROWS, "smol-ema")
-    yield f"takes {tables.span([first['cpu_seconds'] + run['cpu_seconds'] for run in runs], 1 / 60)} minutes"
+    timed = MEASURED["smollm2_command"]
+    plain, cured = (re.findall(r"-> (\d+%)", line) for line in timed[0]["closing_lines"])
+    yield f"ends at {plain[0]} greedy and {plain[1]} sampled under plain GRPO, and at {cured[0]} and {cured[1]} with"
+    yield "On " + {2: "two"}[timed[0]["cores"]] + " server cores"
+    yield f"takes {tables.span([seconds for run in timed for seconds in run['seconds'][1:]], 1 / 60)} minutes"
+    yield f"in under {math.ceil(max(run['peak_gb'] for run in timed))} GB"
 
     sizes = [sum(w.size for w in load_file(path).values()) for path in ROOT.glob("starts/*/model.safetensors")]
     yield "under " + {6: "a million"}[math.ceil(math.log10(max(sizes)))] + " parameters"
