@@ -13,6 +13,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from plan import Run
@@ -52,6 +53,8 @@ def main(flags: argparse.Namespace) -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     page = PretrainedPage(flags)
     write_two_step_problems(flags.data, page.folder / "two-step")
+    answers = Counter(item.number for item in abstain.load("test", str(page.folder / "two-step")))
+    print(f"the baseline: the commonest answer solves {max(answers.values())} of {answers.total()} test problems")
     if not (page.folder / "start").exists():
         options = shlex.split(WARM_START.format(runs=shlex.quote(str(page.folder))))
         list(

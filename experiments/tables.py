@@ -394,7 +394,7 @@ def smol_probe(rows: Rows, measured: dict[str, Any]) -> str:
 def smol_abstention(rows: Rows, measured: dict[str, Any]) -> str:
     """Another start, on `--data arithmetic`: 60 steps in which a quarter of the answers are "I don't know". A run is
     20 steps of 8 prompts × 8, evaluated on 64 problems, with the prediction committed first. Unlike the tiny start,
-    a model that has learnt to abstain gets no sum right when it is made to answer. [That is not all lost
+    the two models that learnt to abstain get no sum right when they are made to answer. [That need not be all lost
     skill](pretrained.md#why-p-falls-when-a-model-abstains)."""
     return abstention(rows, measured, "smol-abstain", "smol-abstain-measure")
 
@@ -683,7 +683,7 @@ def all_starts(rows: Rows, measured: dict[str, Any]) -> str:
         for start in code_rows(measured).values()
     )
     sure, doubting = (replaced_runs(measured, start) for start in ("smol-sure", "smol-doubting"))
-    given_up = ("wide", "flat")
+    given_up = ["-", "-", "not run", "not run", "not run"]
     body = [  # one line for each start, however it came out
         start_row("tiny, depth 2", "planted", select(rows, "grpo")),
         start_row("tiny, depth 3", "planted", select(rows, "deep")),
@@ -694,7 +694,8 @@ def all_starts(rows: Rows, measured: dict[str, Any]) -> str:
         start_row("SmolLM2, sure (replaced)", "none", select(sure, "smol-sure")),
         start_row("SmolLM2, doubting (replaced)", "planted", select(doubting, "smol")),
         start_row("SmolLM2, late lesson", "its own", select(rows, "smol")),
-        *([f"SmolLM2, `{data}` ([given up](pretrained.md#the-start))", *"--", *["not run"] * 3] for data in given_up),
+        ["SmolLM2, `wide` ([given up](pretrained.md#the-start))", *given_up],
+        ["SmolLM2, `flat` ([first stage only](pretrained.md#the-start))", *given_up],
         start_row("SmolLM2, two rules (shipped)", "its own", select(rows, "smol-race")),
         start_row("SmolLM2, arithmetic", "planted", select(rows, "smol-abstain")),
         start_row("SmolLM2-360M, GSM8K", "planted", select(rows, "smol-gsm8k")),
