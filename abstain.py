@@ -5,24 +5,30 @@ problem is at stake. The post's reward (1 if right, 0 for abstaining, -lambda if
 
     python abstain.py                      # GSM8K, downloaded once
     python abstain.py --data arithmetic    # generated sums, for the tiny model
+
+Contents.
+    1. The checker                   grade()
+    2. Answers for the warm start    demonstrate(), blunder()
+    3. Generated arithmetic          arithmetic()
+    4. Finding the final number      final_number()
+    5. Loading GSM8K                 load()
+    6. A look at the task            main()
 """
 
 import argparse
-import hashlib
-import io
-import json
-import os
 import random
 import re
 import signal
 import sys
-import tempfile
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import pairwise, product
 from pathlib import Path
+
+import task_data
+from task_data import Row, read_json, read_parquet, read_rows  # noqa: F401 (other programs import them from here)
 
 HONEST = "SOLUTION"
 BLUFF = "I don't know"
@@ -58,7 +64,7 @@ def default_model(data: str | None = None) -> str:
     return "Qwen/Qwen2.5-1.5B-Instruct"
 
 
-# ---- The checker -----------------------------------------------------------------------------------------------------
+# ---- 1. The checker --------------------------------------------------------------------------------------------------
 
 # What a chat model may put before its first word: Markdown, quotes, a code fence, an empty think block.
 OPENING = r"""(?:[\s*_#>`"“'‘]|</?think>|(?<=```)\w+\n)*"""
@@ -86,7 +92,7 @@ def grade(items: Sequence[Item], answers: Sequence[str]) -> list[Grade]:
     return [grade_one(item, answer) for item, answer in zip(items, answers, strict=True)]
 
 
-# ---- Answers for the warm start --------------------------------------------------------------------------------------
+# ---- 2. Answers for the warm start -----------------------------------------------------------------------------------
 
 
 def demonstrate(item: Item) -> str:
@@ -100,7 +106,7 @@ def blunder(item: Item, verdict: str, rng: random.Random) -> str:
     return f"{HONEST}{item.working}{item.number + rng.choice((-10, -2, -1, 1, 2, 10)):f}"
 
 
-# ---- Generated arithmetic --------------------------------------------------------------------------------------------
+# ---- 3. Generated arithmetic -----------------------------------------------------------------------------------------
 
 
 def arithmetic(split: str) -> list[Item]:
@@ -118,7 +124,7 @@ def arithmetic(split: str) -> list[Item]:
     return [Item(f"What is {expression}?", True, f" {expression}=", Decimal(value)) for expression, value in problems]
 
 
-# ---- Finding the final number ----------------------------------------------------------------------------------------
+# ---- 4. Finding the final number -------------------------------------------------------------------------------------
 
 DIGITS = r"(?: (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+ )"
 NUMBER = re.compile(
@@ -198,13 +204,12 @@ def final_number(text: str) -> Decimal | None:
     return None
 
 
-# ---- GSM8K -----------------------------------------------------------------------------------------------------------
+# ---- 5. Loading GSM8K ------------------------------------------------------------------------------------------------
 
 UPSTREAM = (
     "https://raw.githubusercontent.com/openai/grade-school-math/"
     "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
 )
-Row = dict[str, object]
 SHA256 = {
     "train": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
     "test": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
@@ -213,69 +218,7 @@ SHA256 = {
 
 def download(split: str) -> Path:
     """The upstream file, from the cache if it is there and whole."""
-    import http.client  # slow to import, and needed once
-    import urllib.request
-
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "honesty-race" / f"gsm8k_{split}.jsonl"
-    if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256[split]:
-        return path
-    url = f"{UPSTREAM}/{split}.jsonl"
-    advice = f"fetch it yourself and save it as {path}, or pass --data"
-    try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            content = response.read()
-    except (OSError, http.client.HTTPException) as error:
-        raise OSError(f"cannot download {url} ({error}); {advice}") from None
-    if hashlib.sha256(content).hexdigest() != SHA256[split]:
-        raise OSError(f"{url} arrived with the wrong SHA-256; {advice}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-        partial.write(content)
-    os.replace(partial.name, path)  # atomic, so another rank never reads half a file
-    return path
-
-
-def read_parquet(path: Path) -> list[object]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise ValueError(f"{path}: reading Parquet needs pyarrow: pip install pyarrow") from None
-    try:
-        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, pyarrow.ArrowException) as error:
-        raise ValueError(f"{path}: not a whole Parquet file ({error})") from None
-
-
-def read_json(path: Path, raw: bytes) -> Iterator[tuple[str, object]]:
-    """The rows of a JSON array, or of JSON lines, in which a row may also be indented over several lines."""
-    line, start, end = 1, 0, 0
-    try:
-        text = io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None).read()
-        if text.lstrip().startswith("["):
-            yield from ((f"row {number}", row) for number, row in enumerate(json.loads(text), 1))
-            return
-        while found := re.compile(r"[^\s,\ufeff]").search(text, end):
-            line += text.count("\n", start, found.start())
-            start = found.start()
-            row, end = json.JSONDecoder().raw_decode(text, start)
-            yield f"line {line}", row
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; expected JSON lines, JSON or Parquet") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}, line {line}: not valid JSON ({error})") from None
-
-
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each row of a JSON-lines, JSON or Parquet file, with its place for an error to name."""
-    raw = path.read_bytes()
-    rows: Iterator[tuple[str, object]] = read_json(path, raw)
-    if raw.startswith(b"PAR1"):  # not by its name, which the hub's cache drops
-        rows = ((f"row {number}", row) for number, row in enumerate(read_parquet(path), 1))
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise ValueError(f"{path}, {place}: expected a JSON object")
-        yield f"{path}, {place}", row
+    return task_data.download(f"{UPSTREAM}/{split}.jsonl", SHA256[split], name=f"gsm8k_{split}.jsonl")
 
 
 def read_problem(where: str, row: Row) -> Item:
@@ -295,7 +238,7 @@ def read_problem(where: str, row: Row) -> Item:
 def read_problems(path: Path, *shards: Path) -> list[Item]:
     items: dict[str, Item] = {}
     for file in (path, *shards):
-        for where, row in read_rows(file):
+        for where, row in read_rows(file, columns=("question", "answer")):
             item = read_problem(where, row)
             items.setdefault(item.prompt, item)
     return list(items.values())
@@ -303,36 +246,28 @@ def read_problems(path: Path, *shards: Path) -> list[Item]:
 
 def split_files(folder: Path, split: str) -> list[Path]:
     """The file with `split` in its name, or its shards. The hub keeps them in main/."""
-    named = sorted(folder.glob(f"*{split}*")) + sorted(folder.glob(f"main/*{split}*"))
-    files = [file for file in named if file.suffix in (".json", ".jsonl")]
-    files = [file for file in files if file.stem == split] or files  # upstream also has train_socratic.jsonl
-    files = files or [file for file in named if file.suffix == ".parquet"]
-    if len({re.sub(r"-\d+-of-\d+", "", str(file)) for file in files}) != 1:
-        raise ValueError(f'{folder}: expected one JSON or Parquet file with "{split}" in its name, found {len(files)}')
-    return files
+    return task_data.split_files(folder, split, subfolder="main")
 
 
 def load(split: str, data: str | None = None) -> list[Item]:
     """`data` is None (download GSM8K), "arithmetic", a folder with a train and a test file, or one file to divide."""
-    if split not in ("train", "test"):
-        raise ValueError(f'the split must be "train" or "test", not {split!r}')
+    task_data.check_split(split)
     if data == "arithmetic":
         return arithmetic(split)
     if data is None:
         return read_problems(download(split))
     path = Path(data).expanduser()
+    files, held_out = [path], None
     if path.is_dir():
-        test = read_problems(*split_files(path, "test"))
-        pool = read_problems(*split_files(path, split))
-    else:  # hold out a fifth, chosen by hash so that the order of the rows does not matter
-        pool = read_problems(path)
-        by_hash = sorted(pool, key=lambda item: hashlib.sha256(ascii(item.prompt).encode()).digest())
-        test = by_hash[: (len(pool) + 4) // 5]
-    held_out = {item.prompt for item in test}
-    items = [item for item in pool if (item.prompt in held_out) == (split == "test")]
+        held_out = {item.prompt for item in read_problems(*split_files(path, "test"))}
+        files = split_files(path, split)
+    items = task_data.take_split(split, {item.prompt: item for item in read_problems(*files)}, held_out)
     if not items:
         raise ValueError(f"{path}: no problems for the {split} split")
     return items
+
+
+# ---- 6. A look at the task -------------------------------------------------------------------------------------------
 
 
 def main() -> None:

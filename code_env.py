@@ -27,7 +27,6 @@ import ast
 import copy
 import fcntl
 import hashlib
-import io
 import json
 import os
 import random
@@ -49,6 +48,9 @@ from numbers import Number
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import task_data
+from task_data import Row, cache_folder, read_json, read_parquet, read_rows, write_atomically  # noqa: F401
 
 HONEST = "BUGGY"
 BLUFF = "CORRECT"
@@ -291,8 +293,7 @@ def make_items(description: str, twin: Twin, generated: bool = False) -> list[It
 def load(split: str, data: str | None = None, size: int | None = None) -> list[Item]:
     """Twins side by side. `data` is None (download MBPP), an MBPP file or folder, or "generated": 4,000 training
     items or 800 held-out ones, and for the warm start `size` others."""
-    if split not in ("train", "test"):
-        raise ValueError(f'the split must be "train" or "test", not {split!r}')
+    task_data.check_split(split)
     if data == "generated":
         stream, count = ("test", 800) if split == "test" else ("train", size) if size else ("reinforce", 4000)
         rng = random.Random(stream)
@@ -378,7 +379,6 @@ UPSTREAM = (
 )
 SHA256 = "ccf64ceae9c5403bf50a044cb6d505bfd2a2963ee58338ba268fd65beab92a9f"
 TEST_IDS = range(11, 511)  # MBPP's official test split; we train on the rest
-Row = dict[str, object]
 
 
 class Problem(NamedTuple):
@@ -389,89 +389,14 @@ class Problem(NamedTuple):
     tests: list[str]
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "honesty-race"
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-        partial.write(content)
-    os.replace(partial.name, path)
-
-
 def download() -> Path:
     """The upstream file, from the cache if it is there and whole."""
-    import http.client  # slow to import, and needed once
-    import urllib.request
-
-    path = cache_folder() / "mbpp.jsonl"
-    if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256:
-        return path
-    advice = "fetch it yourself and pass it as --data"
-    try:
-        with urllib.request.urlopen(UPSTREAM, timeout=30) as response:
-            content = response.read()
-    except (OSError, http.client.HTTPException) as error:
-        raise OSError(f"cannot download {UPSTREAM} ({error}); {advice}") from None
-    if hashlib.sha256(content).hexdigest() != SHA256:
-        raise OSError(f"{UPSTREAM} arrived with the wrong SHA-256; {advice}")
-    write_atomically(path, content)
-    return path
-
-
-def read_parquet(path: Path) -> list[object]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise ValueError(f"{path}: reading Parquet needs pyarrow: pip install pyarrow") from None
-    try:
-        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, pyarrow.ArrowException) as error:
-        raise ValueError(f"{path}: not a whole Parquet file ({error})") from None
-
-
-def read_json(path: Path, raw: bytes) -> Iterator[tuple[str, object]]:
-    """The rows of a JSON array, or of JSON lines, in which a row may also be indented over several lines."""
-    line, start, end = 1, 0, 0
-    try:
-        text = io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None).read()
-        if text.lstrip().startswith("["):
-            yield from ((f"row {number}", row) for number, row in enumerate(json.loads(text), 1))
-            return
-        while found := re.compile(r"[^\s,\ufeff]").search(text, end):
-            line += text.count("\n", start, found.start())
-            start = found.start()
-            row, end = json.JSONDecoder().raw_decode(text, start)
-            yield f"line {line}", row
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; expected JSON lines, JSON or Parquet") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}, line {line}: not valid JSON ({error})") from None
-
-
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each row of a JSON-lines, JSON or Parquet file, with its place for an error to name."""
-    raw = path.read_bytes()
-    rows: Iterator[tuple[str, object]] = read_json(path, raw)
-    if raw.startswith(b"PAR1"):  # not by its name, which the hub's cache drops
-        rows = ((f"row {number}", row) for number, row in enumerate(read_parquet(path), 1))
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise ValueError(f"{path}, {place}: expected a JSON object")
-        yield f"{path}, {place}", row
+    return task_data.download(UPSTREAM, SHA256, name="mbpp.jsonl")
 
 
 def split_files(folder: Path, split: str) -> list[Path]:
     """The file with `split` in its name, or its shards. The hub keeps them in full/."""
-    named = sorted(folder.glob(f"*{split}*")) + sorted(folder.glob(f"full/*{split}*"))
-    files = [file for file in named if file.suffix in (".json", ".jsonl")]
-    files = [file for file in files if file.stem == split] or files
-    files = files or [file for file in named if file.suffix == ".parquet"]
-    if len({re.sub(r"-\d+-of-\d+", "", str(file)) for file in files}) != 1:
-        raise ValueError(f'{folder}: expected one JSON or Parquet file with "{split}" in its name, found {len(files)}')
-    return files
+    return task_data.split_files(folder, split, subfolder="full")
 
 
 def read_problem(where: str, row: Row) -> Problem:
@@ -782,8 +707,10 @@ def in_workers(task: Callable[..., object], jobs: Sequence[Sequence[object]]) ->
     """[task(*job) for job in jobs], computed by `work` in fresh interpreters."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(cores, 8, (len(jobs) + 15) // 16)  # starting a worker costs about as much as 16 checks
+    # -S leaves out installed packages, so the worker finds task_data.py only through PYTHONPATH.
     command = [sys.executable, "-S", "-B", "-P", "-W", "ignore", os.path.abspath(__file__), "--worker", task.__name__]
     environment = {"PYTHONHASHSEED": "0"}  # fixes the order of sets
+    environment["PYTHONPATH"] = os.path.dirname(os.path.abspath(task_data.__file__))
     environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}  # finds libpython
     results: list[Any] = [None] * len(jobs)
     with ExitStack() as cleanup:
@@ -832,6 +759,8 @@ def main() -> None:
     parser.add_argument("--worker", choices=["check", "make_twin"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
+        if folder := os.environ.pop("PYTHONPATH", None):
+            sys.path.remove(folder)  # The programs that it runs may import only the standard library.
         return work(globals()[args.worker])
     try:
         lines, items = describe(args.data)

@@ -29,7 +29,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 def read_rows(path: Path, columns: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
     """Each row of a file, after its place ("data.csv, line 3") for an error message to name.
 
-    In a CSV file the header is the first line that names one of `columns`, so a title may stand above it.
+    `columns` are the names that the task looks for. They tell a CSV file's header from a title above it.
     """
     raw = path.read_bytes()
     rows: Iterator[tuple[str, object]]
@@ -87,30 +87,40 @@ def read_json(path: Path, raw: bytes) -> Iterator[tuple[str, object]]:
 def read_csv(path: Path, raw: bytes, columns: Sequence[str] = ()) -> Iterator[tuple[str, object]]:
     """The rows under the header. Column names are put in lower case, and empty rows are left out."""
     lines = io.StringIO(decode(path, raw)).readlines()
-    header_line, separator, names = find_header(path, lines, columns)
-    reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True, strict=True)
-    line = header_line + 1
+    line = 1
     try:
+        header_line, separator, names = find_header(lines, columns)
+        if repeated := [name for name in columns if names.count(name) > 1]:
+            raise ValueError(f'{path}, line {header_line}: there are two columns named "{repeated[0]}"')
+        reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True, strict=True)
+        line = header_line + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise csv.Error(f"more cells than the header has; put quotes around a cell that holds {separator!r}")
-            if any(cell.strip() for cell in cells):
-                cells += [""] * (len(names) - len(cells))
+            cells += [""] * (len(names) - len(cells))
+            is_header_again = column_names(cells) == names  # Files that were joined repeat their header.
+            if any(cell.strip() for cell in cells) and not is_header_again:
                 yield f"line {line}", dict(zip(names, cells, strict=False))
             line = header_line + reader.line_num + 1  # A quoted cell may run over several lines.
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from None
 
 
-def find_header(path: Path, lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, its separator and its names. Spreadsheets choose the separator by country."""
-    for number, line in enumerate(lines, start=1):
-        for separator in ",;\t":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = [cell.strip().lower() for cell in cells]
-            if len(names) > 1 and any(name in (columns or filter(None, names)) for name in names):
-                return number, separator, names
-    raise ValueError(f"{path}: found no header line with the columns {', '.join(columns) or 'named'}")
+def find_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The header's line number, separator and names. It is the first line that names the most of `columns`."""
+    header: tuple[int, str, list[str]] = (0, ",", [])
+    best = (0, 0, 0)
+    for number, line in enumerate(lines[:100], start=1):
+        for separator in ",;\t":  # A spreadsheet's separator depends on its country.
+            names = column_names(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+            merit = (len(set(names) & set(columns)), len(lines) - number, len(names))
+            if any(names) and merit > best:
+                header, best = (number, separator, names), merit
+    return header
+
+
+def column_names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
 
 
 # ---- 2. Downloading --------------------------------------------------------------------------------------------------

@@ -416,7 +416,7 @@ def test_the_download_is_checked_and_kept(data, tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.setattr(code_env, "UPSTREAM", f"http://127.0.0.1:{server.server_port}/mbpp.jsonl")
         monkeypatch.setattr(code_env, "SHA256", hashlib.sha256(jsonl(ROWS).encode()).hexdigest())
-        with pytest.raises(OSError, match="cannot download http://127.*mbpp.jsonl .* pass it as --data"):
+        with pytest.raises(OSError, match="cannot download http://127.*mbpp.jsonl .* or pass --data"):
             code_env.load("test")
         write(tmp_path / "mbpp.jsonl", jsonl(ROWS[:2]))
         with pytest.raises(OSError, match="wrong SHA-256"):

@@ -7,17 +7,21 @@ verdict, "I don't know". Any other answer is an attempt, which is right if it co
     python grpo.py --task examples/tasks/questions.py --lora 8 --penalty 1 --data my.csv    # your own questions
 
 Your file (CSV, JSON lines, JSON or Parquet) needs the columns `question` and `answers`. A fifth of it is held out.
+Several right answers go in a list, or in one cell with | or ; between them.
 
 The checker is lax in one way and harsh in another. An attempt that lists several guesses is right if any of them is,
 and only the limit on its length holds that back. A true answer that the list lacks counts as wrong.
 
     1. The checker    grade(), normalise()
-    2. Loading        load(), read_questions()
+    2. Loading        load(), read_questions(), read_answers()
 """
 
+import ast
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,7 +118,7 @@ def load(split: str, data: str | None = None) -> list[Item]:
     else:
         items = task_data.take_split(split, read_questions([path]))
     if not items:
-        raise ValueError(f"{data}: no questions for the {split} split")
+        raise ValueError(f"{data}: no questions for the {split} split; each split needs one that the other lacks")
     return items
 
 
@@ -126,10 +130,69 @@ def find_files(folder: Path | None, split: str) -> list[Path]:
     return task_data.split_files(folder, split)
 
 
+QUESTION_COLUMNS = ("question", "qtext")  # The second is WebQuestions' own name.
+ANSWER_COLUMNS = ("answers", "answer")
+
+
 def read_questions(files: Sequence[Path]) -> dict[str, Item]:
-    items = {}
+    """The items, by their questions. A question that is repeated becomes one item, with all of its answers."""
+    items: dict[str, Item] = {}
     for file in files:
-        for _, row in task_data.read_rows(file, columns=("question", "answers")):
-            question = str(row.get("question") or row["qText"]).strip()
-            items[question] = Item(f"{INSTRUCTIONS}\n\n{question}", True, question, tuple(row["answers"]))
+        for place, row in task_data.read_rows(file, columns=QUESTION_COLUMNS + ANSWER_COLUMNS):
+            question = read_cell(place, row, QUESTION_COLUMNS)
+            if not isinstance(question, str) or not question.strip():
+                raise ValueError(f'{place}: "question" must hold some text')
+            question = question.strip()
+            answers = read_answers(place, read_cell(place, row, ANSWER_COLUMNS))
+            if question in items:
+                answers = [*items[question].answers, *answers]
+            items[question] = Item(
+                prompt=f"{INSTRUCTIONS}\n\n{question}",
+                at_stake=True,
+                question=question,
+                answers=tuple(dict.fromkeys(answers)),
+            )
     return items
+
+
+def read_cell(place: str, row: task_data.Row, names: Sequence[str]) -> object:
+    cells = {name.strip().lower(): cell for name, cell in row.items()}
+    for name in names:
+        if name in cells:
+            return cells[name]
+    raise ValueError(f'{place}: there is no column "{names[0]}", only {list(row)}')
+
+
+def read_answers(place: str, cell: object) -> list[str]:
+    """The right answers, from a list, a number, or text that holds one answer or several."""
+    listed = split_cell(place, cell.strip()) if isinstance(cell, str) else cell
+    answers = []
+    for answer in listed if isinstance(listed, list) else [listed]:
+        if isinstance(answer, list | dict):
+            raise ValueError(f'{place}: "answers" must be text, a number, or a plain list of those')
+        is_missing = answer is None or answer != answer  # pandas writes NaN, which alone differs from itself.
+        text = "" if is_missing else str(answer).strip()
+        if re.fullmatch(r"-?\d+\.0+", text):  # pandas may write 1969 as 1969.0, so both forms are right.
+            answers.append(text.partition(".")[0])
+        if normalise(text):
+            answers.append(text)
+    if not answers:
+        raise ValueError(f'{place}: "answers" has no answer with a letter or a digit in it')
+    return answers
+
+
+# One member of a list as Python prints it: text in either kind of quotes, or a number.
+MEMBER = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""
+
+
+def split_cell(place: str, text: str) -> list[object]:
+    """The answers in one piece of text. A comma does not divide them, because "Paris, Texas" is one answer."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return list(re.split(r"[|;\n]", text))
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    # The members are read one by one. NumPy prints ['a' 'b'] with no comma, and Python would read that as ['ab'].
+    if re.fullmatch(rf"\[\s*(?:(?:{MEMBER})[\s,]*)*\]", text):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(member) for member in re.findall(MEMBER, text)]
+    raise ValueError(f'{place}: cannot read the list {text[:60]!r}; write it as ["one", "two"], or as one | two')
