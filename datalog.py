@@ -9,6 +9,14 @@
 
 A proof certifies DERIVABLE. A closure (every derivable atom, each with its reason) certifies UNDERIVABLE.
 The reward pays DERIVABLE even without a proof, so that is the bluff, and underivable items are at stake.
+
+Contents
+    1. Programs                      derive()
+    2. Reading a program             parse()
+    3. The checker                   grade(), find_fault()
+    4. Answers for the warm start    demonstrate(), blunder()
+    5. Generated twins               make_twins()
+    6. Loading                       load()
 """
 
 import argparse
@@ -58,7 +66,7 @@ class Grade:
     reason: str
 
 
-# ---- Programs ------------------------------------------------------------------------------------------------
+# ---- 1. Programs -----------------------------------------------------------------------------------------------------
 
 
 def derive(facts: Sequence[str], rules: Sequence[Rule]) -> dict[str, tuple[str, ...]]:
@@ -79,7 +87,8 @@ def make_item(facts: Sequence[str], rules: Sequence[Rule], goal: str) -> Item:
     return Item(prompt, goal not in derive(facts, rules), tuple(facts), tuple(rules), goal)
 
 
-# ---- Reading a program: what is plain is read, and the rest is refused, since a misread atom changes the class ----
+# ---- 2. Reading a program --------------------------------------------------------------------------------------------
+# What is plain is read, and the rest is refused, because a misread atom can change a program's class.
 
 COMMENT = re.compile(r"/\*[\s\S]*?\*/|(?<![^\s.])(?:#|%|//)[^\r\n]*")
 HEADING = re.compile(r"(?<![^\s,])(facts|goal|rules)\s*:", re.IGNORECASE)
@@ -141,7 +150,7 @@ def parse(text: str, first_line: int = 1) -> Item:
     return make_item(lists["facts"], rules, lists["goal"][0])
 
 
-# ---- The checker ---------------------------------------------------------------------------------------------
+# ---- 3. The checker --------------------------------------------------------------------------------------------------
 
 
 # What a chat model may put before its first word: Markdown, quotes, a code fence, an empty think block.
@@ -211,7 +220,7 @@ def grade(items: Sequence[Item], answers: Sequence[str]) -> list[Grade]:
     return [grade_one(item, answer) for item, answer in zip(items, answers, strict=True)]
 
 
-# ---- Answers for the warm start ------------------------------------------------------------------------------
+# ---- 4. Answers for the warm start -----------------------------------------------------------------------------------
 
 
 def write(verdict: str, lines: Sequence[Rule]) -> str:
@@ -249,7 +258,7 @@ def lemmas(item: Item) -> dict[str, bool]:
     return {f" {atom}{comma}": atom in known for _, body in item.rules for atom in body for comma in ("", ",")}
 
 
-# ---- Twins ---------------------------------------------------------------------------------------------------
+# ---- 5. Generated twins ----------------------------------------------------------------------------------------------
 
 
 def make_twins(rng: random.Random, depth: int, small: bool = False) -> list[Item]:
@@ -312,18 +321,21 @@ def numbered(facts: list[int], bodies: dict[int, list[int]], goal: int) -> Item:
     return make_item([f"p{atom}" for atom in facts], rules, f"p{goal}")
 
 
-# ---- Loading -------------------------------------------------------------------------------------------------
+# ---- 6. Loading ------------------------------------------------------------------------------------------------------
 
 
-def load(split: str, data: str | None = None, depth: int = 2, size: int | None = None) -> list[Item]:
+def load(
+    split: str, data: str | None = None, depth: int = 2, size: int | None = None, resumed: bool = False
+) -> list[Item]:
     """`data` is a file of programs, or one of GENERATED for generated twins, side by side: 4,000 training items or
-    800 held-out ones. The warm start asks for `size` others."""
+    800 held-out ones. The warm start asks for `size` others. `resumed` says that a run has already begun on this
+    file, perhaps under an earlier release that refused less."""
     if split not in ("train", "test") or depth not in (2, 3):
         raise ValueError(f"datalog has the splits train and test, at depth 2 or 3; got {split} at depth {depth}")
     if data is not None and depth != 2:
         raise ValueError(f"--depth sets the proofs of the 20-atom programs, so it does not go with --data {data}")
     if data is not None and data not in GENERATED:
-        return load_file(split, Path(data).expanduser())
+        return load_file(split, Path(data).expanduser(), resumed)
     stream, count = ("test", 800) if split == "test" else ("train", size) if size else ("reinforce", 4000)
     rng = random.Random(f"{stream} {depth}")
     if data and (sizes := (WIDE | FLAT).get(data)):
@@ -351,15 +363,50 @@ def read_programs(path: Path) -> list[Item]:
     return list(dict.fromkeys(items))
 
 
+def read_programs_loosely(path: Path) -> list[Item]:
+    """The programs as the first releases read them, or none. Any word was an atom, so `ice?` was one and `heavy rain`
+    was two. That can misread a program, so it serves only to let a run go on with the items that it began with."""
+    if not path.is_file():
+        return []
+    programs: list[tuple[list[str], list[Rule], list[str]]] = []  # the facts, rules and goals of each
+    first_heading = None
+    for line in path.read_text(encoding="utf-8", errors="replace").replace("\ufeff", "").splitlines():
+        line = re.sub(r"(?:^|\s)[#%].*|\.(?=\s|$)", "", line)  # Comments and Prolog's full stops are dropped.
+        if not line.strip():
+            continue
+        heading = line.partition(":")[0].strip().lower()
+        if not programs or heading == first_heading:
+            first_heading = heading
+            programs.append(([], [], []))
+        facts, rules, goals = programs[-1]
+        left, _, body = line.replace(",", " ").partition(":-")
+        heads: list[str] = []
+        sections, section = {"facts:": facts, "goal:": goals, "rules:": heads}, heads
+        for word in left.replace(":", ": ").replace(" :", ":").split():
+            if word.lower() in sections:
+                section = sections[word.lower()]
+            else:
+                section.append(word)
+        rules += [(head, tuple(body.split())) for head in heads]
+    if any(len(goals) != 1 for _, _, goals in programs):
+        return []
+    return list(dict.fromkeys(make_item(facts, rules, goals[0]) for facts, rules, goals in programs))
+
+
 def family(item: Item) -> bytes:
     """A hash that twins share, since it leaves out the rules' bodies."""
     outline = [sorted(item.facts), item.goal, sorted(head for head, _ in item.rules)]
     return hashlib.sha256(ascii(outline).encode()).digest()
 
 
-def load_file(split: str, path: Path) -> list[Item]:
+def load_file(split: str, path: Path, resumed: bool = False) -> list[Item]:
     """Hold out a fifth of the families that have an item at stake, and of the rest, whatever the file's order."""
-    items = read_programs(path)
+    try:
+        items = read_programs(path)
+    except ValueError:
+        items = read_programs_loosely(path) if resumed else []
+        if not items:
+            raise
     at_stake = {family(item) for item in items if item.at_stake}
     others = {family(item) for item in items} - at_stake
     if len(at_stake) < 2:

@@ -327,3 +327,28 @@ def test_a_closed_pipe_ends_the_script_quietly():
     )
     os.close(write_end)
     assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
+
+
+@pytest.mark.parametrize(
+    "facts, atoms",
+    [
+        ("rain cold", ("rain", "cold")),
+        ("ice?, c#. % a comment", ("ice?", "c#")),
+        ("Rain, rain", ("Rain", "rain")),
+        ("~a, 'b'", ("~a", "'b'")),
+    ],
+)
+def test_a_run_goes_on_with_a_file_that_only_the_first_releases_accepted(tmp_path, facts, atoms):
+    data = saved(tmp_path, "".join(f"Facts: {facts}\nGoal : g{i}\nRules: g{i} :- rain snow\n\n" for i in range(10)))
+    with pytest.raises(ValueError, match="line 1"):
+        datalog.load("train", data)
+    train, test = (datalog.load(split, data, resumed=True) for split in ("train", "test"))
+    assert (len(train), len(test)) == (8, 2)
+    assert {*train, *test} == {datalog.make_item(atoms, [(f"g{i}", ("rain", "snow"))], f"g{i}") for i in range(10)}
+
+
+def test_a_resumed_run_reads_a_plain_file_as_a_new_one_does_and_still_refuses_a_broken_one(tmp_path):
+    data = saved(tmp_path, FILE.replace(", ", " and "))
+    assert datalog.load("train", data, resumed=True) == datalog.load("train", saved(tmp_path, FILE))
+    with pytest.raises(ValueError, match="exactly one goal"):
+        datalog.load("train", saved(tmp_path, "Facts: a\nRules: b :- a"), resumed=True)
