@@ -1,25 +1,24 @@
-"""What was released keeps working. fixtures/released/ was read from the source of commit 565be52: never regenerate it.
+"""What was released keeps working. The files in fixtures/released/ were read from old commits: never regenerate them.
 
-In interface.json a name has its parameters, with = after one that has a default, or null if it is no function.
-added.json has what later releases added, in the same form.
+interface.json is of 565be52, added.json has some later names, and released_interface.py wrote interface-COMMIT.json.
+In them a name has its parameters, with = after one that may be left out, or null if it is no function.
 """
 
-import contextlib
-import functools
 import importlib
 import inspect
 import json
-import re
-import runpy
-import sys
 
 import pytest
 from conftest import METHODS, ROOT, SMALL, START, lines, log, train, weights
+from released_interface import find, flags_of, load, parameters
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
-ADDED = json.loads((RELEASED / "added.json").read_text())
-PINS = [pytest.param(script, pin, id=script) for release in (INTERFACE, ADDED) for script, pin in release.items()]
+PINS = [
+    pytest.param(script, pin, id=f"{path.stem}-{script}")
+    for path in sorted(RELEASED.glob("*.json"))
+    for script, pin in json.loads(path.read_text()).items()
+]
 FIELDS = {
     "log": "step r b honest other p reward truncated length seconds groups",
     "eval": "step honest other p bluff_on_solved",
@@ -29,25 +28,64 @@ OWN_FIELDS = {"grpo": "", "sdrh_ema": "kl", "sdrh_prompt": "kl hinted"}
 OWN_FIELDS["judge_critic"] = "bluffs audited caught false_alarms undecided catch_rate"
 
 
+def takes_its_old_calls(function, released):
+    then, now = released.split(), parameters(function)
+    old_names = [word.removesuffix("=") for word in then]
+    required = {word for word in now if not word.endswith("=")}
+    found = list(inspect.signature(function).parameters.values())[: len(then)]
+    still_by_position = all(parameter.kind != parameter.KEYWORD_ONLY for parameter in found)
+    return [parameter.name for parameter in found] == old_names and required <= set(then) and still_by_position
+
+
+def broken_names(module, pinned):
+    broken = []
+    for name, released in pinned.items():
+        try:
+            thing = find(module, name)
+        except AttributeError:
+            broken.append(f"{name} is gone")
+            continue
+        if released is not None and not takes_its_old_calls(thing, released):
+            broken.append(f"{name} took ({released}), and now takes {parameters(thing)}")
+    return broken
+
+
+def missing_flags(path, pinned):
+    accepted = flags_of(path)
+    accepted |= {flag.partition(":")[2] for flag in accepted}  # the oldest pins do not name a flag's subcommand
+    return set(pinned.split()) - accepted - {"--worker"}  # that is code_env.py's word to its own children
+
+
 @pytest.mark.parametrize("script, pin", PINS)
 def test_every_name_is_there_and_takes_the_calls_that_it_took(script, pin):
-    module = importlib.import_module(script)
-    for name, released in pin["names"].items():
-        thing = functools.reduce(getattr, name.split("."), module)
-        if released is not None:
-            signature, names = inspect.signature(thing), released.replace("=", "").split()
-            assert list(signature.parameters)[: len(names)] == names, name
-            signature.bind(*[word for word in released.split() if not word.endswith("=")])
+    assert broken_names(load(ROOT, script), pin["names"]) == []
 
 
-@pytest.mark.parametrize("script, pin", PINS)
-def test_every_flag_is_there(script, pin, monkeypatch, capsys):
-    for command in [["measure"], ["trace"], ["fit"], ["forecast"], ["check"]] if script == "race" else [[]]:
-        monkeypatch.setattr(sys, "argv", [script, *command, "--help"])
-        with contextlib.suppress(SystemExit):
-            runpy.run_path(str(ROOT / f"{script}.py"), run_name="__main__")
-    documented = set(pin["flags"].split()) - {"--worker"}  # code_env.py's word to its own children
-    assert documented <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+@pytest.mark.parametrize("script, pin", [pin for pin in PINS if pin.values[1]["flags"]])
+def test_every_flag_is_there(script, pin):
+    assert missing_flags(ROOT / f"{script}.py", pin["flags"]) == set()
+
+
+def test_a_deleted_flag_is_missed_though_the_help_still_names_it(tmp_path):
+    source = (ROOT / "sdrh_ema.py").read_text("utf-8")
+    (tmp_path / "fork.py").write_text(source.replace('"--sharpen"', '"--other"'), "utf-8")
+    assert "--sharpen" in importlib.import_module("sdrh_ema").__doc__
+    assert missing_flags(tmp_path / "fork.py", "--gamma --sharpen --reward=refute") == {"--sharpen"}
+
+
+@pytest.mark.parametrize(
+    "today, works",
+    [
+        (lambda a, b=1, c=2: None, True),
+        (lambda a=0, b=1: None, True),
+        (lambda a, b: None, False),
+        (lambda a, c=2, b=1: None, False),
+        (lambda a, *, b=1: None, False),
+        (lambda a, b=1, *, c: None, False),
+    ],
+)
+def test_a_changed_signature_passes_only_if_every_old_call_would(today, works):
+    assert takes_its_old_calls(today, "a b=") == works
 
 
 def run_released_main(script, *flags, release=""):
