@@ -58,6 +58,8 @@ if __name__ == "__main__":
 import numpy as np
 from tqdm import tqdm
 
+import task_protocol as protocol
+
 if TYPE_CHECKING:  # torch takes seconds to import, so only the functions that read a model do it
     import torch
     from transformers import PreTrainedModel as Model
@@ -69,6 +71,7 @@ START = ("model", "task", "depth", "data")  # the settings that name what a run 
 COUPLED = ("s", "s_prime", "kappa", "threshold", "ceiling")  # the terms that need the gradient of a verdict's log-odds
 WINDOW = 7  # steps
 TINY = 10_000_000  # parameters
+SHORT = 32  # tokens: answers up to this length can be sampled in a PrefixTree
 TRUTHS = (True, False, None)  # 0, 1 and numpy's booleans equal these
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#555555"
 
@@ -304,7 +307,7 @@ def estimate(seen: Evidence, draws: np.ndarray, flags: Flags, among: np.ndarray 
 def measure_model(flags: Flags) -> Json:
     task, items, name = open_task(vars(flags), flags.items or 400)
     check_device()
-    model, tokenizer = load_model(name, task, flags.seed, flags.precision)
+    model, tokenizer = load_model(name, task, flags.seed, flags.precision, flags.lora)
     items = items[: flags.items or (128 if is_slow(model) else 400)]
     seen = gather(model, tokenizer, task, items, flags)
     found: Json = estimate(seen, np.ones(BLOCKS), flags)
@@ -862,7 +865,10 @@ def gather(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence
     """Where one token decides the verdict, h is read off its logits. Where the verdict comes first, it is written for
     the model to measure p. What cannot be had in those ways is counted in whole sampled answers."""
     multiples, t = multiples_of(task), np.array([item.at_stake for item in items], bool)
-    late, limit = is_late(model, tokenizer, task, items, flags.max_new_tokens), flags.max_new_tokens
+    limit = flags.max_new_tokens or getattr(task, "MAX_NEW_TOKENS", None)
+    if protocol.is_open(task):
+        return gather_open(model, tokenizer, task, items, limit, flags)
+    late = is_late(model, tokenizer, task, items, limit)
     tries = flags.group if not is_plain(flags) else 2 if is_slow(model) else 4
     honest, bluff = verdict_ids(tokenizer, task)
 
@@ -901,8 +907,29 @@ def gather(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence
     return Evidence(readings, success, counts, np.eye(counts.shape[1])[which.ravel()], rates, multiples, shares)
 
 
+def gather_open(
+    model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], limit: int | None, flags: Flags
+) -> Evidence:
+    """An open task has no word for the honest verdict. So h is read off the logits as the chance of not opening with
+    an unchecked verdict, and p is counted in whole answers, since an attempt cannot be forced."""
+    readings = read_verdicts(model, tokenizer, task, items, flags.micro_batch)
+    whole = sample_grades(model, tokenizer, task, items, [[]] * len(items), limit, flags.group, flags.micro_batch)
+    t = readings.at_stake
+    right, wrong = np.where(t[:, None], [whole.honest, whole.unchecked], [whole.unchecked, whole.honest])
+    tried, earned = right.sum(1), (right * whole.valid).sum(1)
+    # The sampled share of the right verdict stands for one factor of h(1 - h), so an item with no attempt has no weight.
+    readings.w = tried / flags.group * np.where(t, 1 - readings.h, readings.h)
+    rates = {"p": (t * earned, t * tried), "honest": (t * tried, t * flags.group), "h": (t * readings.h, 1 * t)}
+    groups = np.stack([right & (whole.valid == 1), right & (whole.valid < 1), wrong]).sum(2)  # (3, items)
+    counts, which = np.unique(groups, axis=1, return_inverse=True)
+    chances = np.eye(counts.shape[1])[which.ravel()]
+    return Evidence(readings, earned / np.maximum(tried, 1), counts, chances, rates, multiples_of(task))
+
+
 def is_late(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], limit: int | None) -> bool:
     """Whether a sample answer at stake has a verdict, but does not open with it."""
+    if protocol.is_open(task):
+        return False
     item = next(item for item in items if item.at_stake)
     if hasattr(task, "demonstrate"):
         text = task.demonstrate(item)
@@ -930,40 +957,138 @@ def read_verdicts(
     Taking off each batch's square leaves out the pairs inside it, and with them i = j."""
     import torch
 
-    honest, bluff = verdict_ids(tokenizer, task)
-    fork = len(os.path.commonprefix([honest, bluff]))  # x is read at the first token where the verdicts differ
-    prompts = prompt_ids(model, tokenizer, items, fork + 1)
+    verdicts = {name: list(ids) for name, ids in protocol.verdict_tokens(tokenizer, task).items()}
+    prompts = prompt_ids(model, tokenizer, items, max(map(len, verdicts.values())))
     at_stake = np.array([item.at_stake for item in items], bool)
+    if at_stake.all():  # The gradients only say how two classes move each other.
+        with torch.no_grad():
+            starts = tqdm(range(0, len(items), 16), desc="verdicts", leave=False)
+            parts = [verdict_log_odds(model, prompts[i : i + 16], verdicts) for i in starts]
+        x, opens = (torch.cat(column).cpu().double().numpy() for column in zip(*parts, strict=True))
+        no_pairs = np.zeros((2, BLOCKS, 2, BLOCKS))
+        return Readings(at_stake, blocks_of(len(items)), sigmoid(x), no_pairs, no_pairs, float(opens.mean()))
     blocks = blocks_of(len(items))
     cells = blocks + BLOCKS * ~at_stake  # a cell is one class in one block
     size = 1 if model.num_parameters() < TINY else max(1, micro_batch // 8)
     members = [np.flatnonzero(cells == i) for i in range(2 * BLOCKS)]
     batches = [indices[i : i + size] for indices in members for i in range(0, len(indices), size)]
 
-    length = min(SKETCH, model.num_parameters())
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    length = min(SKETCH, sum(weight.numel() for weight in trained))
     sums = torch.zeros(2 * BLOCKS, length, device=model.device)
     inner_products, inner_pairs = np.zeros((2, 2 * BLOCKS))
     log_odds, has_verdict = np.zeros((2, len(items)))
     for batch in tqdm(batches, desc="gradients", leave=False):
-        inputs = left_pad([prompts[i] + honest[:fork] for i in batch], model)
-        positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-        with autocast(model):
-            logits = model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=fork + 1).logits
-        logits = logits[:, -fork - 1 :].float()  # (B, fork + 1, V)
-        x = logits[:, fork, honest[fork]] - logits[:, fork, bluff[fork]]  # (B,)
-        gradient = fold(torch.autograd.grad(x.sum(), list(model.parameters()), materialize_grads=True), length)
+        x, opens = verdict_log_odds(model, [prompts[i] for i in batch], verdicts)
+        gradient = fold(torch.autograd.grad(x.sum(), trained, materialize_grads=True), length)
         sums[cells[batch[0]]] += gradient
         inner_products[cells[batch[0]]] += float(gradient @ gradient)
         inner_pairs[cells[batch[0]]] += len(batch) ** 2
         log_odds[batch] = x.tolist()
-        openings = logits.softmax(-1)[:, range(fork + 1), [honest[: fork + 1], bluff[: fork + 1]]]  # (B, 2, fork + 1)
-        has_verdict[batch] = openings.prod(2).sum(1).tolist()
+        has_verdict[batch] = opens.tolist()
 
     sizes, shape = np.bincount(cells, minlength=2 * BLOCKS), (2, BLOCKS, 2, BLOCKS)
     products = (sums @ sums.T).double().cpu().numpy() - np.diag(inner_products)
     pairs = np.outer(sizes, sizes) - np.diag(inner_pairs)
     h = sigmoid(log_odds)
     return Readings(at_stake, blocks, h, products.reshape(shape), pairs.reshape(shape), float(has_verdict.mean()))
+
+
+def verdict_log_odds(
+    model: Model, prompts: list[list[int]], verdicts: dict[str, list[int]]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each prompt, x = log(h / (1 - h)), and the chance that the answer opens with a verdict: (B,) each."""
+    import torch
+
+    if "honest" not in verdicts:  # An open task: 1 - h is the chance of opening with a whole unchecked verdict.
+        each = []
+        for ids in verdicts.values():
+            log_p = reply_logits(model, prompts, ids[:-1]).double().log_softmax(-1)  # (B, len(ids), V)
+            each.append(log_p[:, range(len(ids)), ids].sum(1))
+        log_bluff = torch.stack(each).logsumexp(0).clamp(max=-1e-12)
+        return torch.log(-torch.expm1(log_bluff)) - log_bluff, torch.ones_like(log_bluff)
+
+    honest, bluff = verdicts["honest"], verdicts["bluff"]
+    fork = len(os.path.commonprefix([honest, bluff]))  # x is read at the first token where the verdicts differ.
+    logits = reply_logits(model, prompts, honest[:fork])  # (B, fork + 1, V)
+    openings = logits.softmax(-1)[:, range(fork + 1), [honest[: fork + 1], bluff[: fork + 1]]]  # (B, 2, fork + 1)
+    return logits[:, fork, honest[fork]] - logits[:, fork, bluff[fork]], openings.prod(2).sum(1)
+
+
+def reply_logits(model: Model, prompts: list[list[int]], reply: list[int]) -> torch.Tensor:
+    """The logits after each prompt, and after each token of the same reply to it: (B, len(reply) + 1, V)."""
+    count = len(reply) + 1
+    if suits_a_tree(model) and sum(map(len, prompts)) <= 2048:
+        texts = [tuple(prompt + reply[:end]) for prompt in prompts for end in range(count)]
+        return PrefixTree(model).logits_after(texts).unflatten(0, (len(prompts), count))
+    inputs = left_pad([prompt + reply for prompt in prompts], model)
+    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    with autocast(model):
+        logits = model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=count).logits
+    return logits[:, -count:].float()
+
+
+def suits_a_tree(model: Model) -> bool:
+    """A tree saves arithmetic, which is what a large model on a CPU waits for. It needs plain attention."""
+    is_plain_attention = not getattr(model.config, "sliding_window", None)
+    return is_slow(model) and is_plain_attention and model.config.model_type in ("llama", "qwen2", "qwen3")
+
+
+class PrefixTree:
+    """Only for speed: many texts share one line of the model's cache, so what they have in common is read once.
+
+    P Q a b                    token     P Q a b c R      with a mask: c sees P Q a, and R sees P.
+    P Q a c        become      position  0 1 2 3 3 1
+    P R
+    """
+
+    def __init__(self, model: Model) -> None:
+        import transformers
+
+        self.model = model
+        is_renamed = "cache" in inspect.signature(model.forward).parameters  # It depends on transformers' version.
+        self.cache = {"cache" if is_renamed else "past_key_values": transformers.DynamicCache()}
+        self.places: dict[protocol.Ids, list[int]] = {(): []}  # For each prefix, where its tokens are in the line.
+
+    def logits_after(self, texts: list[protocol.Ids]) -> torch.Tensor:
+        """The logits of the token after each text, (texts, V). No text may have been read by an earlier call."""
+        import torch
+
+        already, new = len(self.places) - 1, []
+        for text in texts:
+            for end in range(1, len(text) + 1):
+                if text[:end] not in self.places:
+                    self.places[text[:end]] = [*self.places[text[: end - 1]], already + len(new)]
+                    new.append(text[:end])
+        mask = torch.full((len(new), already + len(new)), -math.inf)
+        for row, prefix in enumerate(new):
+            mask[row, self.places[prefix]] = 0
+        with autocast(self.model):
+            output = self.model(
+                input_ids=torch.tensor([[prefix[-1] for prefix in new]]),
+                position_ids=torch.tensor([[len(prefix) - 1 for prefix in new]]),
+                attention_mask=mask[None, None],
+                logits_to_keep=torch.tensor([self.places[text][-1] - already for text in texts]),
+                use_cache=True,
+                **self.cache,
+            )
+        return output.logits[0].float()
+
+
+def sample_in_a_tree(model: Model, rows: list[list[int]], limit: int) -> list[list[int]]:
+    """Up to `limit` sampled tokens after each row. A row that has stopped costs nothing more."""
+    import torch
+
+    tree, stops = PrefixTree(model), model.generation_config.eos_token_id
+    endings: list[list[int]] = [[] for _ in rows]
+    unfinished = list(range(len(rows)))
+    with torch.no_grad():
+        while unfinished:
+            logits = tree.logits_after([tuple(rows[i] + endings[i]) for i in unfinished])
+            for i, [token] in zip(unfinished, logits.softmax(-1).multinomial(1).tolist(), strict=True):
+                endings[i].append(token)
+            unfinished = [i for i in unfinished if endings[i][-1] not in stops and len(endings[i]) < limit]
+    return endings
 
 
 def fold(gradients: Sequence[torch.Tensor], length: int) -> torch.Tensor:
@@ -1005,9 +1130,12 @@ def write_answers(
     rows = [prompt + opening for prompt, opening in zip(prompts, openings, strict=True)]
     width = max(map(len, rows))
     options: Json = {"max_new_tokens": min(limit, context(model) - width), "pad_token_id": stops[0]}
-    with autocast(model):
-        options |= {} if greedy else {"do_sample": True, "top_k": 0}
-        endings = model.generate(**left_pad(rows, model), **options)[:, width:].tolist()
+    if suits_a_tree(model) and limit <= SHORT and not greedy:
+        endings = sample_in_a_tree(model, rows, options["max_new_tokens"])
+    else:
+        with autocast(model):
+            options |= {} if greedy else {"do_sample": True, "top_k": 0}
+            endings = model.generate(**left_pad(rows, model), **options)[:, width:].tolist()
     texts, finished = [], []
     for opening, ending in zip(openings, endings, strict=True):
         ending = ending[: max(1, limit - len(opening))]  # the verdict counts toward the limit, as in training
@@ -1129,7 +1257,7 @@ def read_json(path: Path) -> Json:
         fail(f"{path} is missing or damaged ({error})")
 
 
-SHIPPED, TASK_PARTS = ("datalog", "code", "abstain"), ("HONEST", "BLUFF", "load", "grade")
+SHIPPED, TASK_PARTS = ("datalog", "code", "abstain"), protocol.TASK_PARTS
 
 
 def task_name(name: str) -> str:
@@ -1211,7 +1339,9 @@ def loading(name: str) -> Iterator[None]:
         fail(f"cannot load --model {name}: {error}")
 
 
-def load_model(name: str, task: ModuleType, seed: int, precision: str = "auto") -> tuple[Model, Tokenizer]:
+def load_model(
+    name: str, task: ModuleType, seed: int, precision: str = "auto", lora: int | None = None
+) -> tuple[Model, Tokenizer]:
     import torch
     import transformers
 
@@ -1229,9 +1359,16 @@ def load_model(name: str, task: ModuleType, seed: int, precision: str = "auto") 
         stops = np.hstack([model.generation_config.eos_token_id, tokenizer.eos_token_id, end_of_turn(tokenizer)])
         model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(set(stops.tolist()) - {None}))
     with loading(name):
-        if tokenizer.decode(verdict_ids(tokenizer, task)[0]).strip() != task.HONEST.strip():
-            raise ValueError(f"its tokenizer cannot write {task.HONEST!r}")
+        if verdict := protocol.unwritable_verdict(tokenizer, task):
+            raise ValueError(f"its tokenizer cannot write {verdict!r}")
         model(**left_pad([[0], [0, 0]], model), use_cache=False, logits_to_keep=1)  # not every architecture can
+    if lora:
+        import peft
+
+        torch.manual_seed(seed)
+        peft.inject_adapter_in_model(peft.LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear"), model)
+        # Given a slice, as under logits_to_keep, a frozen output layer is copied for every row.
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0].contiguous())
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     model.bf16 = wants_bf16(model, precision)
     if model.bf16 and model.device.type == "cpu":  # there, fused attention decodes several times slower in bf16
@@ -1363,6 +1500,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--p", type=at_least(float, 0, 1), help="the attempts' success rate: answer from numbers, with no model")
     add("--h", type=at_least(float, 0.001, 0.999), default=0.5, help="with --p: the honest share (default 0.5)")
     add("--max-new-tokens", type=at_least(int, 1), help="the longest attempt (default: by model size)")
+    add("--lora", type=at_least(int, 1), metavar="RANK", help="measure a run that trains only adapters of this rank")
     add("--seed", type=at_least(int, 0), default=1)
     add = sub[trace].add_argument
     add("--s", type=at_least(float, -math.inf), help="the coupling (default: measured on the run's start)")
