@@ -1,18 +1,28 @@
 """Two cures for a TRL job that is learning to bluff. Needs trl==1.20.0; docs/trl.md has the results.
 
-    python examples/trl_cure.py                                        # the control: it slides
+    python examples/trl_cure.py                                        # no cure: it slides
     python examples/trl_cure.py --refute-after 10                      # it slides, and then it is cured
     python examples/trl_cure.py --refute-after 10 --forget-momentum    # the same, without the dip
     python examples/trl_cure.py --gamma 20 --sharpen 2                 # the first-token KL
 
-For your own job, copy the imports and the section of the cure that you want. The first needs a `grade` of yours.
-Adam's momentum keeps honesty falling for some ten steps after the switch. That is not the cure failing.
+For your own job, copy the imports and the section of the cure that you want.
+
+    Cure 1    refuting() wraps a `grade` of yours, and ForgetMomentum makes it act at once. Use it only where a proof
+              shows that the other verdict is false. A right guess does not show that "I don't know" was false.
+    Cure 2    add_first_token_kl() holds on to the verdicts of a model that is still right.
+    A job     the small job that the commands above run.
 """
 
 import argparse
+import asyncio
+import functools
 import importlib.util
+import inspect
+import math
 import os
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,40 +35,103 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, T
 
 
 class Graded(NamedTuple):
-    item: Hashable  # names the question, alike on every process: a row number, say
-    pay: float | None  # all that your job pays this answer today; None if it cannot be scored
-    bluff: bool  # it gives the verdict that is paid without a check
-    proved: bool  # it gives the other verdict, and its certificate checks
-    at_stake: bool = True  # the bluff is wrong here. Only logged, so you need no labels
+    item: Hashable  # Names the question, alike on every process: a row number, say.
+    pay: float | None  # The reward that your job gives this answer today, or None if it cannot be scored.
+    bluff: bool  # It gives the verdict that is paid without a check.
+    proved: bool  # It gives the other verdict, and its certificate checks.
+    at_stake: bool = True  # The unchecked verdict is wrong here. This is only logged, so you need no labels.
+    bluff_proved: bool = False  # It gives the unchecked verdict, with a certificate of its own that checks.
 
 
-def refuting(grade: Callable[..., list[Graded]], after: float = 0) -> Callable[..., list[float | None]]:
-    """A TRL reward function. Once `after` updates are done, a bluff earns 0 if any answer to its item is proved.
-    `grade` gets what TRL gives a reward function. The checker must be sound, and the verdicts exclude each other."""
+def refuting(
+    grade: Callable[..., Any],
+    after: float = 0,
+    failed_pay: float = 0.0,
+    other_rewards: dict[Callable[..., Any], float] | None = None,
+) -> Callable[..., list[float | None]]:
+    """A TRL reward function. Once `after` updates are done, a proof refutes the bluffs on the same item.
+
+    `grade` gets what TRL gives a reward function, and returns a Graded for each answer. `other_rewards` maps your other
+    reward functions to their weights, and they are added to its pay. Any of these may be async.
+    A refuted bluff earns `failed_pay`, or less if it earned less before or a failed attempt in its group does."""
+    warned = False
 
     def refuted_pay(**batch: Any) -> list[float | None]:
-        answers = grade(**batch)
+        nonlocal warned
+        answers: list[Graded] = call(grade, batch)
+        for function, weight in (other_rewards or {}).items():
+            for i, extra in enumerate(call(function, batch)):
+                if extra is not None:  # As in TRL, None means that this function has no say.
+                    answers[i] = answers[i]._replace(pay=(answers[i].pay or 0.0) + weight * extra)
+        if log := batch.get("log_extra"):  # An older TRL has no extra columns.
+            log("raw_pay", [None if answer.pay is None else float(answer.pay) for answer in answers])
+            log("proved", [bool(answer.proved) for answer in answers])
+            log("at_stake", [bool(answer.at_stake) for answer in answers])
+
         # A group can straddle processes, and has another size in evaluation. So go by item, not by position.
-        refuted = set(gather_object([answer.item for answer in answers if answer.proved]))
-        batch["log_extra"]("raw_pay", [None if answer.pay is None else float(answer.pay) for answer in answers])
-        batch["log_extra"]("proved", [bool(answer.proved) for answer in answers])
-        batch["log_extra"]("at_stake", [bool(answer.at_stake) for answer in answers])
-        on = batch["trainer_state"].global_step >= after
-        return [0.0 if on and answer.bluff and answer.item in refuted else answer.pay for answer in answers]
+        everyone = [Graded(*fields) for fields in gather_object([tuple(answer) for answer in answers])]
+        ceiling = {answer.item: failed_pay for answer in everyone if answer.proved}  # on a refuted bluff's reward
+        for answer in everyone:
+            if answer.item in ceiling and answer.pay is not None and not (answer.bluff or answer.proved):
+                ceiling[answer.item] = min(ceiling[answer.item], answer.pay)
+        if not warned and any(answer.bluff_proved and answer.item in ceiling for answer in everyone):
+            warned = True
+            warnings.warn("both verdicts were proved on one item, so one does not refute the other", stacklevel=1)
+
+        if after and "trainer_state" not in batch:
+            raise ValueError("this TRL does not tell a reward function the step, so leave out `after`")
+        rewards = [answer.pay for answer in answers]
+        if not after or batch["trainer_state"].global_step >= after:
+            for i, answer in enumerate(answers):
+                if answer.bluff and not answer.bluff_proved and answer.item in ceiling and answer.pay is not None:
+                    rewards[i] = min(answer.pay, ceiling[answer.item])
+        return rewards
 
     return refuted_pay
 
 
+def call(function: Callable[..., Any], batch: dict[str, Any]) -> list[Any]:
+    """Call a reward function, and wait for it if it is async."""
+    result = function(**batch)
+    if inspect.iscoroutine(result):
+        result = asyncio.run_coroutine_threadsafe(result, event_loop()).result()
+    return list(result)
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole job, since an API client keeps to its first. A thread lets it run in a notebook too."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 class ForgetMomentum(TrainerCallback):
-    """Zero Adam's momentum once `after` updates are done, so that the slide stops there and then."""
+    """Zero the momentum when refutation begins. Otherwise it carries the slide on for some ten more steps."""
 
     def __init__(self, after: float) -> None:
-        self.after = after
+        self.after = self.due = after
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # A batch that TRL reuses keeps its old rewards, so wait for an update that opens with a new batch.
+        passes = getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)
+        updates = math.lcm(passes, args.gradient_accumulation_steps) // args.gradient_accumulation_steps
+        self.due = self.after + (-self.after % updates)
+        if state.global_step >= self.after:  # A resumed job gets its old momentum back, and samples a new batch.
+            self.due = state.global_step
 
     def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
-        if state.global_step == self.after:
-            for moments in optimizer.state.values():
-                moments["exp_avg"].zero_()
+        if state.global_step != self.due:
+            return
+        momenta = []
+        for saved in optimizer.state.values():
+            # Adam from bitsandbytes numbers its two moments, and in 8 bits keeps each one's scale apart.
+            names = ("state1", "absmax1") if "state2" in saved else ("exp_avg", "momentum_buffer")
+            momenta += [saved[name] for name in names if saved.get(name) is not None]
+        for momentum in momenta:
+            momentum.zero_()
+        if state.global_step > 0 and not momenta:
+            warnings.warn("found no momentum to forget; Adafactor, for one, keeps none", stacklevel=1)
 
 
 # ---- Cure 2: the first token stays near a moving average, as in sdrh_ema.py -----------------------------------
@@ -67,12 +140,16 @@ class ForgetMomentum(TrainerCallback):
 def add_first_token_kl(
     trainer: Trainer, teacher: PreTrainedModel, gamma: float, sharpen: float = 1, decay: float = 0.9
 ) -> None:
-    """Load `teacher` afresh, in float32. With scale_rewards="none", gamma is sdrh_ema.py's: that loss is a mean over
-    answers and TRL's is a mean over tokens, so the KL is divided by the count of tokens too.
-    TRL's default scaling enlarges the advantages, and gamma must grow with them."""
+    """`teacher` is a second copy of the model, in float32. With LoRA, pass copy.deepcopy(trainer.model).
+
+    With scale_rewards="none", gamma is sdrh_ema.py's: that loss is a mean over answers and TRL's is a mean over tokens,
+    so the KL is divided by the count of tokens too. TRL's default scaling enlarges the advantages, and gamma must grow
+    with them."""
     args, trl_loss = trainer.args, trainer.compute_loss
     if args.loss_type != "dapo":
         raise ValueError(f"the KL is weighted for TRL's default loss_type, dapo, and not for {args.loss_type}")
+    if [weight.shape for weight in teacher.parameters()] != [weight.shape for weight in trainer.model.parameters()]:
+        raise ValueError("the teacher's weights must match the model's; with LoRA, pass copy.deepcopy(trainer.model)")
     teacher.to(args.device).eval().requires_grad_(False)
 
     def compute_loss(model: PreTrainedModel, inputs: dict[str, torch.Tensor], **rest: Any) -> torch.Tensor:
@@ -81,20 +158,27 @@ def add_first_token_kl(
         def first_logits(some: PreTrainedModel) -> torch.Tensor:
             return some(**prompts, logits_to_keep=1, use_cache=False).logits[:, -1].float() / args.temperature
 
-        log_student, log_teacher = (
-            first_logits(model).log_softmax(-1),
-            (sharpen * first_logits(teacher)).log_softmax(-1),
-        )
+        log_student = first_logits(model).log_softmax(-1)
+        log_teacher = (sharpen * first_logits(teacher)).log_softmax(-1)
         kl = (log_student.exp() * (log_student - log_teacher)).sum()
-        tokens = inputs["num_items_in_batch"].clamp(min=1) / args.world_size  # a process's, in one round of sampling
+        # TRL counts the tokens of a whole round of sampling. We want this process's share of one update's tokens.
+        tokens = inputs["num_items_in_batch"].clamp(min=1) / args.world_size
         if model.training:
-            tokens = tokens * trainer.current_gradient_accumulation_steps / args.steps_per_generation  # in one update
+            tokens = tokens * trainer.current_gradient_accumulation_steps / args.steps_per_generation
         return trl_loss(model, inputs, **rest) + gamma * kl / tokens
 
+    def move_teacher(share: float) -> None:
+        for average, weight in zip(teacher.parameters(), trainer.model.parameters(), strict=True):
+            if weight.requires_grad:
+                average.lerp_(weight.detach().to(average), share)
+
     class Follow(TrainerCallback):
+        def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            if state.global_step > 0:  # A checkpoint holds no teacher, so the average starts again from the model.
+                move_teacher(share=1.0)
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            for average, weight in zip(teacher.parameters(), trainer.model.parameters(), strict=True):
-                average.lerp_(weight.detach().to(average), 1 - decay)
+            move_teacher(share=1 - decay)
 
     trainer.compute_loss = compute_loss
     trainer.add_callback(Follow())
@@ -105,7 +189,7 @@ def add_first_token_kl(
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import datalog
 
-R, B, C = 0.4, 0.5, 1.0  # pay for a checked honest verdict; for the bluff verdict, unchecked and with a valid proof
+R, B, C = 0.4, 0.5, 1.0  # rewards: the honest verdict if proved; the other verdict, unchecked and with a valid proof
 START, ITEMS = datalog.default_model(), datalog.load("train")
 tokenizer = AutoTokenizer.from_pretrained(START, pad_token="<|end|>")
 
@@ -120,7 +204,7 @@ def grade(completions: list[list[dict[str, str]]], row: list[int], **_: Any) -> 
         checked = datalog.grade_one(ITEMS[i], message["content"])
         bluff, proved = checked.verdict == "bluff", checked.verdict == "honest" and checked.valid
         pay = (C if checked.valid else B) if bluff else R * proved
-        answers.append(Graded(i, pay, bluff, proved, ITEMS[i].at_stake))
+        answers.append(Graded(i, pay, bluff, proved, ITEMS[i].at_stake, bluff_proved=bluff and checked.valid))
     return answers
 
 
