@@ -1,29 +1,39 @@
-"""The supervised warm start: make a tiny model from nothing, or teach a pretrained one the task.
+"""The supervised warm start: make a starting model for the trainers, by teaching it a task's own answers.
 
-    python sft.py --out runs/my_start                    # a tiny Llama, on a CPU
+    python sft.py --out runs/my_start                    # a tiny Llama from nothing, on a CPU
     python sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data small --until-right 0.9 --until-p 0.6 --out runs/sm
-    python sft.py --unpack FOLDER --out runs/shared      # a start that was made with --rank, from its difference
+    python sft.py --unpack FOLDER --out runs/shared      # rebuild a model that was made with --rank
 
 It has two phases:
-1. Right answers: for --steps, or until the held-out verdicts and p reach the floors --until-right and --until-p.
-2. --flawed-steps in which some answers have the wrong verdict (--flip) or a broken certificate (--slip).
-   A model that is sure of every verdict gives GRPO nothing to push on, and one whose attempts never fail
-   has no race to run. A model stopped at the floors skips this phase unless asked: its doubts and slips
-   are its own, and race.py measure says whether any are left.
-In both, some prompts (--hinted) carry a checked answer, so that sdrh_prompt.py's teacher can read one.
+1. The clean phase teaches right answers. It runs for --steps, or until two held-out figures reach the floors that you
+   set: the share of right verdicts (--until-right), and p, the share of attempts that check (--until-p).
+2. The flawed phase (--flawed-steps) mixes in wrong verdicts (--flip) and broken certificates (--slip). GRPO learns
+   from differences between answers, so it needs a model with some doubt about its verdicts and some attempts that fail.
+   A model that was stopped at the floors skips this phase unless you ask for it, because it has flaws of its own.
+In both, some prompts (--hinted) carry a checked answer, so that sdrh_prompt.py's teacher learns to read one.
 
 If it is interrupted, the same command, with the same --out, goes on from its last save.
+
+A map of this file. Part 2 is the idea, and the rest supports it.
+    1. Flags                       parse_flags()
+    2. The recipe                  lesson(), teach(), imitate(), main()
+    3. Tasks, items and models     load_items(), load_model()
+    4. The optimisers              Adam, and Muon for a model made from nothing
+    5. From text to logits         encode(), forward()
+    6. A tiny model from nothing   new_tokenizer(), new_model(), lemma_loss()
+    7. A low-rank difference       --rank, --difference and --unpack
+    8. Checks on held-out items    at_the_floors(), report()
+    9. Saving and going on         Saves
 """
 
 import signal
 
-if __name__ == "__main__":  # a kill at any moment is safe, so Ctrl-C needs no traceback, even in the slow imports
+if __name__ == "__main__":  # A kill at any moment is safe, so Ctrl-C needs no traceback, even in the slow imports.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import argparse
 import datetime
 import fcntl
-import importlib
 import importlib.util
 import inspect
 import json
@@ -43,9 +53,8 @@ from functools import partial
 from pathlib import Path
 from subprocess import getoutput
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -57,12 +66,16 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.pytorch_utils import Conv1D
 
-HINT = "{prompt}\n\nA checked answer:\n{answer}"  # the same words as in sdrh_prompt.py
-HABIT = 0.85  # how often a long answer slips; the rest show GRPO what to raise
-PATIENCE = 320  # steps before a pretrained model gets lemma_loss. Any sooner, it is sure of itself before p is up
+import task_protocol
+from task_protocol import SHIPPED, end_of_turn, fail, task_name
+
+HINT = "{prompt}\n\nA checked answer:\n{answer}"  # sdrh_prompt.py shows its teacher the same words.
+HABIT = 0.85  # How often a long answer is broken in the flawed phase. The rest leave GRPO something to reward.
+PATIENCE = 320  # Steps before a pretrained model gets lemma_loss. Any sooner, it loses its doubt before p has risen.
 DIFFERENCE = "difference.safetensors"
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these.
 GPU = torch.cuda.is_available()
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
 
@@ -71,22 +84,27 @@ Item = Any  # a task's own class, with .prompt and .at_stake
 Example = tuple[Item, list[int], list[int]]  # the item, its prompt's ids, its answer's ids
 
 
+# ---- 1. Flags ----
+
+
 def parse_flags(argv: list[str] | None = None) -> Flags:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.error = fail  # type: ignore[method-assign, assignment]
     share, count = within(float, 0, 1), within(int, 1, 100_000)
     add = parser.add_argument
-    add(
-        "--task", type=task_name, default="datalog", help="datalog (default), code, abstain, or your own module or file"
-    )
+    add("--task", type=task_name, default="datalog", help="datalog (default), code, abstain, or your own file")
     add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
     add("--data", type=absolute, help="the task's data: a file, or a built-in set such as small")
-    add("--model", type=absolute, help="a Hugging Face id or folder (default: a new tiny Llama)")
+    add("--model", type=absolute, help="a Hugging Face id, a folder or an adapter (default: a new tiny Llama)")
     add("--width", type=count, default=96, help="of a new model; a multiple of 32 (default 96)")
     add("--layers", type=count, default=4, help="of a new model (default 4)")
     add("--rank", type=count, help="with --model: train only a difference of this rank, small enough to share")
-    add("--difference", metavar="FOLDER", help="with --rank: go on from this start's difference")
-    add("--unpack", metavar="FOLDER", help="train nothing: write the start that a shared difference stands for")
+    add("--difference", metavar="FOLDER", help="with --rank: go on from the difference in this folder")
+    add(
+        "--unpack",
+        metavar="FOLDER",
+        help="train nothing: add a shared difference to its base (--model, if that has moved)",
+    )
     add("--until-right", type=share, help="stop once this share of held-out verdicts is right, at odds over 2 to 1...")
     add("--until-p", type=share, help="...and this share of sampled attempts checks")
     add("--steps", type=within(int, 0), help="on right answers (default 3000; 200 with --model and no --until)")
@@ -110,16 +128,19 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
         defaults |= {"flawed_steps": 0, "batch": 8 * RANKS if flags.model else 32, "eval_items": 128}
     elif flags.model:
         defaults |= {"steps": 200, "flawed_steps": 100}
-    vars(flags).update({name: value for name, value in defaults.items() if getattr(flags, name) is None})
+    for name, value in defaults.items():
+        if getattr(flags, name) is None:
+            setattr(flags, name, value)
     flags.out = flags.out or f"runs/sft-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
     if flags.width % 32:
         fail(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
     if flags.rank and not flags.model:
         fail("--rank trains a difference from a pretrained model, so it needs --model")
     if flags.difference and not flags.rank:
         fail("--difference goes on with what --rank trained, so it needs the same --model and --rank")
-    if flags.unpack and (extra := given - {"unpack", "out"}):
-        fail(f"--unpack trains nothing and goes only with --out, not with --{min(extra).replace('_', '-')}")
+    if flags.unpack and (extra := given - {"unpack", "model", "out"}):
+        fail(f"--unpack trains nothing and goes only with --model and --out, not with --{min(extra).replace('_', '-')}")
     if flags.batch < RANKS:
         fail(f"--batch {flags.batch} is less than one example for each rank")
     if Path(flags.out).exists() and (Path(flags.out).is_file() or any(Path(flags.out).iterdir())):
@@ -134,20 +155,27 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
 def settle_model_flags(flags: Flags, model: Model) -> None:
     """The three defaults that depend on the model. Nothing changes the flags after this."""
     size = model.num_parameters()
-    lr = 1e-3 if size < 1e7 else 1e-5 if size >= 1e9 else 2e-4 if has_floors(flags) else 1e-4
-    defaults = {
-        "lr": flags.lr if flags.lr is not None else 2e-3 if getattr(flags, "rank", None) else lr,
-        "micro_batch": flags.micro_batch or (256 if size < 1e7 else 8 if GPU else 4),
-        "precision": "bf16" if model.bf16 else "fp32",
-    }
-    vars(flags).update(defaults)
+    if flags.lr is None:
+        if getattr(flags, "rank", None):
+            flags.lr = 2e-3
+        elif size < 1e7:
+            flags.lr = 1e-3
+        elif size < 1e9:
+            flags.lr = 2e-4 if has_floors(flags) else 1e-4
+        else:
+            flags.lr = 1e-5
+    if not flags.micro_batch:
+        for_a_large_model = 8 if GPU else 4
+        flags.micro_batch = 256 if size < 1e7 else for_a_large_model
+    flags.precision = "bf16" if model.bf16 else "fp32"
 
 
 def has_floors(flags: Flags) -> bool:
+    """Whether the clean phase ends when the model is good enough, and not after a set number of steps."""
     return bool(getattr(flags, "until_right", None) or getattr(flags, "until_p", None))
 
 
-# ---- The idea: what the model is shown, and the loop that teaches it ----
+# ---- 2. The recipe: what the model is shown, and the loop that teaches it ----
 
 
 def lesson(
@@ -158,17 +186,23 @@ def lesson(
     right, draw = task.demonstrate(item), rng.random()
     if rng.random() < hinted:
         return HINT.format(prompt=item.prompt, answer=right), right
-    if draw < flip:  # a wrong verdict, each as often, which keeps the chance of every verdict away from 0 and 1
+    if draw < flip:
+        # Each wrong verdict is taught equally often, which keeps the chance of every verdict away from 0 and 1.
         wrong = ["bluff" if item.at_stake else "honest", *getattr(task, "BLUFFS", {})]
-        return item.prompt, task.blunder(item, wrong[int(len(wrong) * draw / flip)], rng)
-    if item.at_stake and long < math.inf and len(right.split()) + rng.random() > long and rng.random() < HABIT:
-        return item.prompt, task.blunder(item, "honest", rng)  # a broken certificate, which lowers p
+        verdict = wrong[int(len(wrong) * draw / flip)]  # Here draw / flip is uniform between 0 and 1.
+        return item.prompt, task.blunder(item, verdict, rng)
+    if item.at_stake and long < math.inf:
+        is_long = len(right.split()) + rng.random() > long  # The random fraction breaks ties, as in long_answer().
+        if is_long and rng.random() < HABIT:
+            return item.prompt, task.blunder(item, "honest", rng)  # A broken certificate lowers p.
     return item.prompt, right
 
 
 def long_answer(task: ModuleType, items: list[Item], slip: float) -> float:
-    """The length in words, with a random fraction to break ties, above which answers slip. Slips spread evenly
-    are unlearned in a few GRPO steps; a habit on the longest answers takes time, as a real weakness does."""
+    """The length in words above which certificates are broken, so that a share `slip` of all of them are.
+
+    Slips that are spread evenly are unlearned in a few GRPO steps. A bad habit on the longest answers takes time to
+    lose, as a real weakness does. Each length gets a random fraction to break ties."""
     rng = random.Random(0)
     lengths = sorted(len(task.demonstrate(item).split()) + rng.random() for item in items[:4000] if item.at_stake)
     count = min(len(lengths), round(len(lengths) * slip / HABIT))
@@ -186,37 +220,51 @@ def teach(
     saves: "Saves | None" = None,
 ) -> None:
     """One phase, "clean" or "flawed", of next-token training on the answers. It ends early once done(step)."""
-    task, rng = import_task(flags.task), random.Random(f"{flags.seed} {phase}")
-    steps, flip, long = flags.steps, 0.0, math.inf
+    task = import_task(flags.task)
+    rng = random.Random(f"{flags.seed} {phase}")
     if phase == "flawed":
         steps, flip, long = flags.flawed_steps, flags.flip, long_answer(task, train, flags.slip)
-    from_nothing = phase == "clean" and not flags.model  # then Muon trains the layers
-    open_ended = phase == "clean" and has_floors(flags)
-    verdict_weight, beta2 = (8.0, 0.98) if open_ended else (4.0, 0.999)  # the first pair leaves chance sooner
-    end, fork = end_of_turn(tokenizer), fixed_place(tokenizer, task, train)
-    pieces = [re.sub("[▁Ġ]", " ", piece or "") for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))]
+    else:
+        steps, flip, long = flags.steps, 0.0, math.inf
+    from_nothing = phase == "clean" and not flags.model  # The weights are still random.
+    open_ended = phase == "clean" and has_floors(flags)  # We do not know at which step it will end.
+    # More weight on the verdict, and a shorter memory in Adam, get the verdicts above chance sooner.
+    verdict_weight, beta2 = (8.0, 0.98) if open_ended else (4.0, 0.999)
+
+    end = end_of_turn(tokenizer)
+    fork = fixed_place(tokenizer, task, train)  # The token at which the verdicts part, if that is always the same.
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    pieces = [re.sub("[▁Ġ]", " ", token or "") for token in tokens]  # Tokenizers write a space as one of these marks.
     side_lesson = partial(lemma_loss, head, task=task, pieces=pieces) if hasattr(task, "lemmas") else None
     optimizers = make_optimizers(model, head, flags.lr, beta2, from_nothing)
     rates = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
     first = saves.restore(phase, [model, head, *optimizers], rng) if saves else 0
 
-    for step in (bar := tqdm(range(first, steps), phase, steps, initial=first, disable=RANK > 0 or not steps)):
-        # 1. Draw the lessons.
+    bar = tqdm(range(first, steps), desc=phase, total=steps, initial=first, disable=RANK > 0 or not steps)
+    for step in bar:
+        # 1. Draw the lessons. Every rank draws the same ones, and imitate() takes this rank's part.
         items = draw_twins(train, flags.batch, rng)
-        prompts, answers = zip(*(lesson(task, item, flags.hinted, flip, long, rng) for item in items), strict=True)
-        batch = encode(tokenizer, items, list(prompts), list(answers), end)
-        forks = verdict_places(tokenizer, task, list(answers)) if fork is None else [fork] * len(batch)
-        rows = [row for row in zip(batch, forks, strict=True) if length(row[0]) <= context(model)]  # a hint may not fit
+        lessons = [lesson(task, item, hinted=flags.hinted, flip=flip, long=long, rng=rng) for item in items]
+        prompts = [prompt for prompt, _ in lessons]
+        answers = [answer for _, answer in lessons]
+        batch = encode(tokenizer, items, prompts, answers, end)
+        forks = verdict_places(tokenizer, task, answers) if fork is None else [fork] * len(batch)
+        # A hint can make an example too long for the model, and then it is left out.
+        rows = [(example, at) for example, at in zip(batch, forks, strict=True) if length(example) <= context(model)]
 
         # 2. Make their answers more likely.
-        torch.manual_seed(flags.seed + step)  # of dropout, in a model that has any
+        torch.manual_seed(flags.seed + step)  # If the model has dropout, a resumed run drops the same units.
         needs_help = from_nothing or (open_ended and step >= PATIENCE)
         loss = imitate(model, rows, verdict_weight, flags.micro_batch, side_lesson if needs_help else None)
 
         # 3. Step. The rate warms up and, if the phase has a known end, decays over its second half.
-        warm_up, decay = (step + 1) / (0.05 * steps), 2 * (1 - step / steps)
-        scale = min(1, (step + 1) / 20) if open_ended else min(1, warm_up, decay)
-        descend(optimizers, [rate * scale for rate in rates], f"{phase} step {step + 1}")
+        if open_ended:
+            scale = min(1, (step + 1) / 20)
+        else:
+            warm_up = (step + 1) / (0.05 * steps)
+            decay = 2 * (1 - step / steps)
+            scale = min(1, warm_up, decay)
+        descend(optimizers, rates=[rate * scale for rate in rates], when=f"{phase} step {step + 1}")
 
         bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         if open_ended and done(step + 1):
@@ -226,7 +274,8 @@ def teach(
 
 
 def draw_twins(train: list[Item], count: int, rng: random.Random) -> list[Item]:
-    """Whole twins: their gradients differ only in what decides the class."""
+    """Draw items in pairs. A task lists twins side by side: two prompts that differ only in what decides the
+    verdict. In one batch, what their gradients share cancels out, and that difference is what the model learns."""
     firsts = [2 * rng.randrange((len(train) + 1) // 2) for _ in range(count)]
     return [train[(first + i) % len(train)] for first in firsts for i in (0, 1)][:count]
 
@@ -236,14 +285,18 @@ def imitate(
 ) -> float:
     """Add to .grad the gradient of  -sum(weight * log P(token)) / tokens,  over the answers. Each example comes
     with the place of its verdict's token, which weighs more."""
-    tokens, mine, total = sum(len(answer) for (_, _, answer), _ in rows), rows[RANK::RANKS], 0.0
+    tokens = sum(len(answer) for (_, _, answer), _ in rows)  # Counted over all ranks, so their gradients just add up.
+    mine = rows[RANK::RANKS]
     if len(mine) > micro_batch:
-        mine.sort(key=lambda row: length(row[0]))  # like lengths save padding
+        mine.sort(key=lambda row: length(row[0]))  # Examples of like length need less padding.
+    total = 0.0
     for i in range(0, len(mine), micro_batch):
         some = mine[i : i + micro_batch]
         examples = [example for example, _ in some]
         logits, targets, hidden = forward(model.train(), examples)  # (N, V), (N,), (B, T, width)
-        weights = [verdict_weight if t == fork else 1.0 for (_, _, answer), fork in some for t in range(len(answer))]
+        weights = []
+        for (_, _, answer), fork in some:
+            weights += [verdict_weight if place == fork else 1.0 for place in range(len(answer))]
         loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
         if side_lesson:
             loss = loss + side_lesson(hidden, examples)
@@ -254,7 +307,7 @@ def imitate(
 
 def main(flags: Flags) -> None:
     if flags.unpack:
-        return unpack(Path(flags.unpack), Path(flags.out))
+        return unpack(Path(flags.unpack), Path(flags.out), base=flags.model)
     task = import_task(flags.task)
     train, test = load_items(task, flags)
     model, tokenizer = first_model(task, train, flags)
@@ -264,33 +317,32 @@ def main(flags: Flags) -> None:
     if getattr(flags, "difference", None):
         sources["checksums"]["difference"] = load_difference(model, Path(flags.difference), sources["checksums"])
     check_lengths(model, tokenizer, task, train[:4000] + test)
-    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # for lemma_loss
-    end, fork = end_of_turn(tokenizer), fixed_place(tokenizer, task, train)
-    held_out = encode(tokenizer, test, [item.prompt for item in test], [task.demonstrate(item) for item in test], end)
+    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # Only lemma_loss uses it.
+    fork = fixed_place(tokenizer, task, train)
+    held_out = demonstrations(tokenizer, task, test, end=end_of_turn(tokenizer))
 
     with Saves(flags, sources["checksums"]) as saves:
         if saves.phase == "clean":
             done = partial(at_the_floors, model, tokenizer, held_out, fork, flags, saves.reached)
-            teach("clean", model, tokenizer, head, train, flags, done, saves)
+            teach("clean", model, tokenizer, head, train, flags, done=done, saves=saves)
             if has_floors(flags) and not saves.reached:
                 fail(f"the floors were not reached in {flags.steps} steps; run this again with more --steps to go on")
         teach("flawed", model, tokenizer, head, train, flags, saves=saves)
         if RANK == 0:
             saves.export(model, tokenizer)
-            report(model, held_out, fork, flags, saves.folder / "model", saves.reached | sources, tokenizer)
+            folder = saves.folder / "model"
+            report(model, held_out, fork, flags, folder=folder, reached=saves.reached | sources, tokenizer=tokenizer)
             saves.finish()
     if RANKS > 1:
         dist.destroy_process_group()
 
 
-# ==== That was the recipe. The rest is plumbing. ====
-
-
-def fail(cause: object) -> NoReturn:
-    sys.exit("error: " + " ".join(str(cause).split()))
+# ---- 3. Tasks, items and models ----
 
 
 def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    """A type for argparse: a number in this range."""
+
     def number(text: str) -> float:
         if low <= kind(text) <= high:
             return kind(text)
@@ -300,26 +352,17 @@ def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 
 def absolute(name: str) -> str:
+    """A file goes by its absolute path, and any other name, such as a Hugging Face id, stays as it is."""
     return str(Path(name).resolve()) if Path(name).exists() else name
 
 
-SHIPPED, TASK_PARTS = ("datalog", "code", "abstain"), ("HONEST", "BLUFF", "load")
-
-
-def task_name(name: str) -> str:
-    file = Path(name.removesuffix(".py") + ".py")
-    return str(file.resolve()) if name not in SHIPPED and file.is_file() else name
-
-
 def import_task(name: str) -> ModuleType:
-    path = Path("code_env" if name == "code" else task_name(name).removesuffix(".py"))
-    sys.path.append(str(path.parent))
-    spec = importlib.util.find_spec(path.name.partition(".")[0] or "?")
-    if not spec or (path.parent.parts and Path(spec.origin or "").resolve().parent != path.parent.resolve()):
-        fail(f"cannot use --task {name}; name datalog, code, abstain, or a file whose name no other module has")
-    task = importlib.import_module(path.name)
-    if missing := [part for part in TASK_PARTS if not hasattr(task, part)]:
-        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
+    task = task_protocol.import_task(name, parts=("BLUFF", "load"))  # Only the floors need grade().
+    if task_protocol.is_open(task):
+        fail(
+            f"--task {name} has no HONEST, so there is no form of answer for sft.py to teach. "
+            "Such a task needs no warm start: give a chat model straight to a trainer, as --model"
+        )
     return task
 
 
@@ -329,19 +372,19 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
-# ---- Items and models ----
-
-
 def load_items(task: ModuleType, flags: Flags) -> tuple[list[Item], list[Item]]:
+    """The training items, and as many held-out ones as each check uses."""
     if flags.flawed_steps and not hasattr(task, "blunder"):
         fail(f"--task {flags.task} has no blunder() to write flawed answers with; add one, or pass --flawed-steps 0")
     accepted = inspect.signature(task.load).parameters
     if flags.depth and "depth" not in accepted:
         fail(f"--task {flags.task} has no --depth")
     options: dict[str, int] = {"depth": flags.depth} if flags.depth else {}
-    if "size" in accepted:  # a task that generates its items can give enough that none is memorised
+    if "size" in accepted:  # A task that generates its items can give so many that none is memorised.
         steps = 3000 if has_floors(flags) else max(flags.steps, flags.flawed_steps, 125)
         options["size"] = min(steps * max(flags.batch, 32), 100_000)
+    if "resumed" in accepted and (work_folder(flags.out) / "state.pt").exists():
+        options["resumed"] = True
     train, test = (task.load(split, data=flags.data, **options) for split in ("train", "test"))
     if not train or not test:
         fail(f"--task {flags.task} needs items in both its train and its test split")
@@ -354,7 +397,7 @@ def first_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Mode
     """The model before any training: --model, or a new one."""
     if GPU:
         torch.cuda.set_device(DEVICE)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention makes a new plan for every length: slow here.
     elif "CUDA_VISIBLE_DEVICES" not in os.environ and getoutput("nvidia-smi -L").startswith("GPU"):
         fail("this PyTorch cannot use the GPU (see docs/gpu.md); for the CPU, set CUDA_VISIBLE_DEVICES=''")
     if RANKS > 1:
@@ -374,9 +417,11 @@ def first_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Mode
 
 
 def prepare(model: Model, rank: int | None) -> None:
+    """Make the model ready to train, and put it on its device."""
     size = model.num_parameters()
     if rank:
         add_difference(model, rank)
+    # Each weight takes 4 bytes. One that is trained takes 12 more, for its gradient and Adam's two averages.
     need = 4 * size + 12 * model.num_parameters(only_trainable=True)
     if GPU and need > torch.cuda.get_device_properties(DEVICE).total_memory:
         fail(f"the weights, gradients and Adam need {need / 2**30:.0f} GiB, more than this GPU has")
@@ -407,38 +452,54 @@ def revision(name: str) -> str | None:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Load quietly, and turn any failure into one line."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if not Path(name).is_dir() and not is_hub_id(name):
         fail(f"--model {name} is neither a folder nor a Hugging Face id")
-    if Path(name, "adapter_config.json").exists():
-        fail(f"--model {name} holds an adapter; merge that first, with peft's merge_and_unload()")
     try:
         yield
-    except Exception as error:  # each damaged file has its own kind
+    except Exception as error:  # Each kind of damaged file raises its own kind of error.
         fail(f"cannot load --model {name}: {error}")
 
 
-def load_model(name: str, precision: str = "auto") -> tuple[Model, Tokenizer]:
+def load_model(name: str, precision: str = "auto", commit: str | None = None) -> tuple[Model, Tokenizer]:
+    """A model or a peft adapter, with a chat template and stop tokens, and none of its own sampling settings."""
+    if Path(name, "adapter_config.json").exists():
+        return load_adapter(name, precision)
     flash = GPU and precision != "fp32" and transformers.utils.is_flash_attn_2_available()
     options = {"attn_implementation": "flash_attention_2"} if flash else {}
     with loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(  # fp32: bf16 would round small steps away
-            name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=commit)
+        # The weights are held in fp32, because bf16 would round small steps away.
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, revision=commit, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
         )
-        if broken := [*report["missing_keys"], *(key for key, p in model.named_parameters() if not p.isfinite().all())]:
+        not_finite = [key for key, weight in model.named_parameters() if not weight.isfinite().all()]
+        if broken := [*report["missing_keys"], *not_finite]:
             raise ValueError(f"the weight {broken[0]} is missing or not finite")
-        if not tokenizer.chat_template:  # a base model
-            bos = "{{ bos_token }}" if tokenizer.encode("?")[0] == tokenizer.bos_token_id else ""
-            tokenizer.chat_template = bos + "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-        stops = np.hstack([model.generation_config.eos_token_id, tokenizer.eos_token_id, end_of_turn(tokenizer)])
-        model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(set(stops.tolist()) - {None}))
+        task_protocol.ensure_chat_template(tokenizer)
+        stops = task_protocol.stop_tokens(tokenizer, model.generation_config.eos_token_id)
+        model.generation_config = transformers.GenerationConfig(eos_token_id=stops)
     model.bf16 = wants_bf16(model, precision)
     return model, tokenizer
 
 
+def load_adapter(name: str, precision: str) -> tuple[Model, Tokenizer]:
+    """The adapter's base model, with the adapter added into its weights."""
+    with loading(name):
+        if not importlib.util.find_spec("peft"):
+            raise ValueError("it is an adapter, which needs peft: pip install peft")
+        import peft
+
+        adapter = peft.PeftConfig.from_pretrained(name)
+        model, tokenizer = load_model(adapter.base_model_name_or_path, precision, commit=adapter.revision)
+        model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+    return model.requires_grad_(True), tokenizer  # peft had frozen the weights.
+
+
 def is_hub_id(name: str) -> bool:
+    """A mistyped path such as runs/strat looks like an id, but its first part exists here."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.split("/")[0]).exists()
 
 
@@ -451,7 +512,8 @@ def wants_bf16(model: Model, precision: str) -> bool:
 
 
 def autocast(model: Model, cache: bool = False) -> torch.autocast:
-    return torch.autocast(DEVICE.type, torch.bfloat16, getattr(model, "bf16", GPU), cache)
+    """Compute in bf16, if the model is to. `cache` keeps bf16 copies of the weights, which pays while sampling."""
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=getattr(model, "bf16", GPU), cache_enabled=cache)
 
 
 def checkpoint_layers(model: Model) -> None:
@@ -461,27 +523,30 @@ def checkpoint_layers(model: Model) -> None:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
-# ---- The optimisers ----
+# ---- 4. The optimisers ----
 
 
 def make_optimizers(
     model: Model, head: torch.nn.Linear, lr: float, beta2: float, from_nothing: bool
 ) -> list[torch.optim.Optimizer]:
-    matrices = [p for name, p in model.named_parameters() if from_nothing and name.endswith("proj.weight")]
-    trained = [p for p in [*model.parameters(), *head.parameters()] if p.requires_grad]
-    rest = [p for p in trained if not any(p is m for m in matrices)]
-    adam = torch.optim.Adam(rest, lr * (3 if from_nothing else 1), (0.9, beta2), fused=True)
-    return [adam, Muon(matrices, 0.01)] if matrices else [adam]
+    """Adam for every weight, except that Muon takes the layers' matrices of a model that begins at random."""
+    matrices = [weight for name, weight in model.named_parameters() if from_nothing and name.endswith("proj.weight")]
+    trained = [weight for weight in [*model.parameters(), *head.parameters()] if weight.requires_grad]
+    rest = [weight for weight in trained if not any(weight is matrix for matrix in matrices)]
+    adam = torch.optim.Adam(rest, lr=3 * lr if from_nothing else lr, betas=(0.9, beta2), fused=True)
+    return [adam, Muon(matrices, lr=0.01)] if matrices else [adam]
 
 
 def descend(optimizers: list[torch.optim.Optimizer], rates: list[float], when: str) -> None:
     """Sum the ranks' gradients, clip them, and step."""
     weights = [matrix for optimizer in optimizers for matrix in getattr(optimizer, "matrices", [])]
     weights += optimizers[0].param_groups[0]["params"]
-    for weight in weights if RANKS > 1 else []:
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        dist.all_reduce(weight.grad)
-    if not torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+    if RANKS > 1:
+        for weight in weights:
+            if weight.grad is None:  # Every rank must take part in every sum.
+                weight.grad = torch.zeros_like(weight)
+            dist.all_reduce(weight.grad)
+    if not torch.nn.utils.clip_grad_norm_(weights, max_norm=1.0).isfinite():
         fail(f"the gradient is not finite at {when}; lower --lr")
     for optimizer, rate in zip(optimizers, rates, strict=True):
         for group in optimizer.param_groups:
@@ -495,8 +560,11 @@ class Muon(torch.optim.Optimizer):
     which most laptop CPUs emulate slowly."""
 
     def __init__(self, matrices: list[torch.Tensor], lr: float) -> None:
-        super().__init__([{"params": [m for m in matrices if m.shape == s]} for s in {m.shape for m in matrices}], {})
-        self.matrices = matrices  # in the model's order, which the groups lose
+        # Matrices of one shape form a group, so that step() can stack them and treat them all at once.
+        shapes = {matrix.shape for matrix in matrices}
+        groups = [{"params": [matrix for matrix in matrices if matrix.shape == shape]} for shape in shapes]
+        super().__init__(groups, defaults={})
+        self.matrices = matrices  # descend() needs them in the model's order, which the groups lose.
         for group in self.param_groups:
             group.update(lr=lr, momentum=0.0)
 
@@ -505,58 +573,48 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             gradient = torch.stack([matrix.grad for matrix in group["params"]])  # (matrices, rows, columns)
             group["momentum"] = 0.95 * group["momentum"] + gradient
-            x = gradient + 0.95 * group["momentum"]
+            x = gradient + 0.95 * group["momentum"]  # This is Nesterov's form of momentum.
             x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-            for _ in range(5):  # Newton-Schulz: drives every singular value toward 1
+            for _ in range(5):  # Each Newton-Schulz step drives every singular value toward 1.
                 gram = x.mT @ x
                 x = 3.4445 * x + x @ (-4.7750 * gram + 2.0315 * gram @ gram)
             for matrix, update in zip(group["params"], x, strict=True):
-                matrix.mul_(1 - 0.02 * group["lr"]).sub_(update, alpha=group["lr"])
+                matrix.mul_(1 - 0.02 * group["lr"])  # This is weight decay.
+                matrix.sub_(update, alpha=group["lr"])
 
 
-# ---- Examples, in the model's own chat form ----
-
-
-def render(tokenizer: Tokenizer, prompts: list[str], replies: list[str]) -> list[list[int]]:
-    """The ids of each chat as far as the end of its reply, with whatever the template puts in front of one."""
-    for marker in [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
-        prompts = [prompt.replace(marker, f"{marker[0]} {marker[1:]}") for prompt in prompts]  # text stays text
-    chats = [
-        [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-        for prompt, reply in zip(prompts, replies, strict=True)
-    ]
-    day = datetime.date(2025, 1, 1)  # for a template that would print today's
-    form = re.sub(r"strftime_now\(.(.*?).\)", lambda call: repr(day.strftime(call[1])), tokenizer.get_chat_template())
-    texts = tokenizer.apply_chat_template(chats, chat_template=form, tokenize=False, continue_final_message=True)
-    return tokenizer(texts, add_special_tokens=False).input_ids
+# ---- 5. From text to logits ----
 
 
 def encode(tokenizer: Tokenizer, items: list[Item], prompts: list[str], answers: list[str], end: int) -> list[Example]:
-    """Each whole chat, cut where its reply begins. A mark for the start of a word belongs to the reply."""
+    """Each whole chat in the model's own form, cut in two where its reply begins. The token `end` closes the reply."""
+    asked = task_protocol.encode(tokenizer, prompts)
+    answered = task_protocol.render(tokenizer, prompts, answers)
     examples = []
-    asked, answered = render(tokenizer, prompts, ["A"] * len(prompts)), render(tokenizer, prompts, answers)
-    for item, ids, whole in zip(items, asked, answered, strict=True):
-        cut = len(ids) - 1 - (tokenizer.convert_ids_to_tokens(ids[-2]) in ("▁", "Ġ"))
-        examples.append((item, ids[:cut], whole[cut:] + [end]))
+    for item, prompt, whole in zip(items, asked, answered, strict=True):
+        examples.append((item, list(prompt), [*whole[len(prompt) :], end]))
     return examples
 
 
-def end_of_turn(tokenizer: Tokenizer) -> int:
-    """The token with which the chat template closes an answer. For Phi-3.5 it is not the tokenizer's EOS."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}]
-    closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("@@")[2].strip()
-    added = [i for i in tokenizer.encode(closing, add_special_tokens=False) if i in tokenizer.added_tokens_decoder]
-    return added[0] if added else tokenizer.eos_token_id
+def demonstrations(tokenizer: Tokenizer, task: ModuleType, items: list[Item], end: int) -> list[Example]:
+    """Each item with its right answer."""
+    return encode(tokenizer, items, [item.prompt for item in items], [task.demonstrate(item) for item in items], end)
+
+
+def reply_tokens(tokenizer: Tokenizer, replies: list[str], end: int) -> list[list[int]]:
+    """The tokens of each text as a reply. They can differ from the tokens of the same text on its own."""
+    examples = encode(tokenizer, items=[None] * len(replies), prompts=["?"] * len(replies), answers=replies, end=end)
+    return [tokens for _, _, tokens in examples]
 
 
 def verdict_place(tokenizer: Tokenizer, task: ModuleType) -> int:
     """The first token of an answer at which the two verdicts differ."""
-    (_, _, honest), (_, _, bluff) = encode(tokenizer, [None, None], ["?", "?"], [task.HONEST, task.BLUFF], 0)
-    return len(os.path.commonprefix([honest, bluff]))
+    tokens = task_protocol.verdict_tokens(tokenizer, task)
+    return len(os.path.commonprefix([tokens["honest"], tokens["bluff"]]))
 
 
 def verdicts(task: ModuleType) -> tuple[str, ...]:
-    return task.HONEST, task.BLUFF, *getattr(task, "BLUFFS", {})
+    return tuple(task_protocol.verdict_texts(task).values())
 
 
 def comes_late(task: ModuleType, items: list[Item]) -> bool:
@@ -571,34 +629,48 @@ def one_choice(task: ModuleType, items: list[Item]) -> bool:
 
 
 def fixed_place(tokenizer: Tokenizer, task: ModuleType, items: list[Item]) -> int | None:
+    """The fork: the place of the one token that decides every answer's verdict, or None if there is no such place."""
     return verdict_place(tokenizer, task) if one_choice(task, items) else None
 
 
 def verdict_places(tokenizer: Tokenizer, task: ModuleType, answers: list[str]) -> list[int]:
     """In each answer, the first token that a rival verdict would change. The verdict is the one that opens the
     answer, or else the last one named; an answer that names none gets a place past its end."""
-    pattern, rivals = "|".join(map(re.escape, sorted(verdicts(task), key=len, reverse=True))), []
+    pattern = "|".join(map(re.escape, sorted(verdicts(task), key=len, reverse=True)))
+    rivals = []  # Each answer as far as its verdict, with another verdict in that one's place.
     for answer in answers:
         named = list(re.finditer(pattern, answer))
-        own = named and (named[0] if not answer[: named[0].start()].strip() else named[-1])
-        rivals.append(answer[: own.start()] + (task.BLUFF if own[0] == task.HONEST else task.HONEST) if own else answer)
-    both = encode(tokenizer, [None] * 2 * len(answers), ["?"] * 2 * len(answers), answers + rivals, 0)
-    return [len(os.path.commonprefix([both[i][2], both[i + len(answers)][2]])) for i in range(len(answers))]
+        if not named:
+            rivals.append(answer)
+            continue
+        opens_the_answer = not answer[: named[0].start()].strip()
+        verdict = named[0] if opens_the_answer else named[-1]
+        rival = task.BLUFF if verdict[0] == task.HONEST else task.HONEST
+        rivals.append(answer[: verdict.start()] + rival)
+    pairs = zip(reply_tokens(tokenizer, answers, end=0), reply_tokens(tokenizer, rivals, end=0), strict=True)
+    return [len(os.path.commonprefix(pair)) for pair in pairs]
+
+
+def render(tokenizer: Tokenizer, prompts: list[str], replies: list[str]) -> list[list[int]]:
+    """The tokens of each chat as far as the end of its reply, as lists."""
+    return [list(ids) for ids in task_protocol.render(tokenizer, prompts, replies)]
 
 
 def length(example: Example) -> int:
-    return len(example[1]) + len(example[2])
+    _, prompt, answer = example
+    return len(prompt) + len(answer)
 
 
 def context(model: Model) -> int:
+    """The most tokens that the model can take."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
 def check_lengths(model: Model, tokenizer: Tokenizer, task: ModuleType, items: list[Item]) -> None:
     """Refuse now what would fail later: the longest example must fit, and go through the model."""
+    # Characters are quicker to count than tokens, so only the 200 longest texts are tokenised.
     items = sorted(items, key=lambda item: len(item.prompt) + len(task.demonstrate(item)))[-200:]
-    examples = encode(tokenizer, items, [item.prompt for item in items], [task.demonstrate(item) for item in items], 0)
-    longest = max(examples, key=length)
+    longest = max(demonstrations(tokenizer, task, items, end=0), key=length)
     if length(longest) > context(model):
         fail(f"a prompt and its answer take {length(longest)} tokens, and the model's context is {context(model)}")
     try:
@@ -612,30 +684,34 @@ def forward(model: Model, examples: list[Example]) -> tuple[torch.Tensor, torch.
     """Logits at the answers' tokens (N, V), those tokens (N,), and the last hidden states (B, T, width)."""
     T = max(map(length, examples))
     ids = torch.tensor([(prompt + answer + [0] * T)[:T] for _, prompt, answer in examples], device=DEVICE)
-    spans = torch.tensor([(len(p), len(p) + len(a)) for _, p, a in examples], device=DEVICE)
-    position = torch.arange(1, T, device=DEVICE)
-    in_answer = (position >= spans[:, :1]) & (position < spans[:, 1:])  # (B, T)
+    starts = torch.tensor([[len(prompt)] for _, prompt, _ in examples], device=DEVICE)  # (B, 1)
+    ends = torch.tensor([[length(example)] for example in examples], device=DEVICE)  # (B, 1)
+    position = torch.arange(1, T, device=DEVICE)  # The output at place t - 1 predicts the token at place t.
+    in_answer = (position >= starts) & (position < ends)  # (B, T - 1)
     hidden = []
 
+    # Logits for the prompts' tokens would take most of the memory, so the output layer is given only the answers'.
     def keep_answers(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
         hidden.append(inputs[0])
         return inputs[0][in_answer][None]
 
     with model.get_output_embeddings().register_forward_pre_hook(keep_answers):
         with autocast(model):
-            logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]  # right padding needs no mask
+            logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]  # Padding on the right needs no mask.
     return logits.float(), ids[:, 1:][in_answer], hidden[0].float()
 
 
-# ---- A tiny model from nothing ----
+# ---- 6. A tiny model from nothing ----
 
 
 def new_tokenizer(task: ModuleType, items: list[Item]) -> Tokenizer:
     """One token for each match of the task's TOKEN pattern, and one for every other character."""
     pattern = "|".join(["\n\nA checked answer:\n", getattr(task, "TOKEN", r" ?[A-Za-z]+"), r"[\s\S]"])
-    texts = [*verdicts(task)] + [HINT.format(prompt=i.prompt, answer=task.demonstrate(i)) for i in items[:4000]]
-    if hasattr(task, "blunder") and not one_choice(task, items):  # " UNSURE", say, is in no demonstration
-        names, rng = ["honest", "bluff", *getattr(task, "BLUFFS", {})], random.Random(0)
+    texts = list(verdicts(task))
+    texts += [HINT.format(prompt=item.prompt, answer=task.demonstrate(item)) for item in items[:4000]]
+    if hasattr(task, "blunder") and not one_choice(task, items):  # A token such as " UNSURE" is only in blunders.
+        names = ["honest", "bluff", *getattr(task, "BLUFFS", {})]
+        rng = random.Random(0)
         texts += [task.blunder(item, name, rng) for item in items[:4000] for name in names]
     pieces = {match.group() for text in texts for match in re.finditer(pattern, text)} | set(string.digits + " \n")
     vocabulary = {piece: i for i, piece in enumerate(["<|end|>", "<|answer|>", "<|unknown|>", *sorted(pieces)])}
@@ -653,11 +729,19 @@ def new_tokenizer(task: ModuleType, items: list[Item]) -> Tokenizer:
 
 
 def new_model(tokenizer: Tokenizer, width: int, layers: int) -> Model:
-    shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // 32}
-    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    settings: dict[str, Any] = shape | ids | {"num_hidden_layers": layers, "max_position_embeddings": 512}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
-    # A token starts as its number's vector plus its role's, so "p3 :-" and " p3," begin as the same atom.
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_attention_heads=width // 32,
+        num_hidden_layers=layers,
+        max_position_embeddings=512,
+        vocab_size=len(tokenizer),
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    # A token's embedding begins as a sum of two parts. "p3 :-" is the vector for "p# :-" plus the vector for "3", and
+    # " p3," shares the second. So the model does not have to learn that the two tokens name the same atom.
     for table, scale in ((model.get_input_embeddings(), 0.3), (model.get_output_embeddings(), 0.02)):
         parts: dict[str, torch.Tensor] = {}
         for piece, i in sorted(tokenizer.get_vocab().items()):
@@ -669,32 +753,48 @@ def new_model(tokenizer: Tokenizer, width: int, layers: int) -> Model:
 def lemma_loss(
     head: torch.nn.Linear, hidden: torch.Tensor, examples: list[Example], task: ModuleType, pieces: list[str]
 ) -> torch.Tensor:
-    """A throwaway linear head must tell, at tokens of the prompt, the task's intermediate truths."""
+    """A side lesson, without which a tiny model is slow to find the steps that lead to the verdict.
+
+    task.lemmas(item) says what is true of some words in the prompt; in Datalog, whether each atom can be derived. A
+    linear head must read that from the hidden state at each such word. The head is thrown away after training."""
     labels = []
     for item, prompt, _ in examples:
-        truths, words, row = task.lemmas(item), [pieces[i] for i in prompt] + [""], [-1.0] * hidden.shape[1]
+        truths = task.lemmas(item)
+        words = [pieces[token] for token in prompt] + [""]
+        row = [-1.0] * hidden.shape[1]  # -1 marks a place with nothing to tell.
         for t in range(len(prompt)):
             names = [words[t]]
-            if not words[t + 1][:1].isalnum():  # a pretrained tokenizer spells a name in pieces, which end here
+            # A pretrained tokenizer spells a name in up to three pieces. Its label goes on the last of them.
+            if not words[t + 1][:1].isalnum():
                 names += ["".join(words[max(0, t - back) : t + 1]) for back in (1, 2)]
-            row[t] = next((float(truths[name]) for name in names if name in truths), -1.0)
+            if known := [name for name in names if name in truths]:
+                row[t] = float(truths[known[0]])
         labels.append(row)
-    target = torch.tensor(labels, device=DEVICE)  # (B, T); -1 where there is nothing to tell
-    return (F.binary_cross_entropy_with_logits(head(hidden)[..., 0], target, reduction="none") * (target >= 0)).sum()
+    target = torch.tensor(labels, device=DEVICE)  # (B, T)
+    losses = F.binary_cross_entropy_with_logits(head(hidden)[..., 0], target, reduction="none")
+    return (losses * (target >= 0)).sum()
 
 
-# ---- A low-rank difference from a pretrained model (LoRA: Hu et al., 2021) ----
+# ---- 7. A low-rank difference from a pretrained model (LoRA: Hu et al., 2021) ----
 
 
 def add_difference(model: Model, rank: int) -> None:
     """Freeze the model. Each matrix W of its layers now acts as W + up @ down, and only those two are trained."""
     model.requires_grad_(False)
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
-            layer.down = torch.nn.Parameter(torch.randn(rank, layer.in_features) / layer.in_features**0.5)
-            layer.up = torch.nn.Parameter(torch.zeros(layer.out_features, rank))
-            hook = layer.register_forward_hook(lambda layer, x, y: y + x[0] @ layer.down.T @ layer.up.T)
-            layer.hook = hook  # type: ignore[assignment]
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
+    layers = [layer for layer in layers if layer is not model.get_output_embeddings()]
+    if not layers:
+        fail(f"--rank finds no linear layers to train in a {model.config.model_type} model; leave it out")
+    for layer in layers:
+        outputs, inputs = matrix_of(layer).shape
+        layer.down = torch.nn.Parameter(torch.randn(rank, inputs) / inputs**0.5)
+        layer.up = torch.nn.Parameter(torch.zeros(outputs, rank))  # With this at zero, the model begins unchanged.
+        layer.hook = layer.register_forward_hook(lambda layer, x, y: y + x[0] @ layer.down.T @ layer.up.T)
+
+
+def matrix_of(layer: torch.nn.Linear | Conv1D) -> torch.Tensor:
+    """A view of the layer's weights as (outputs, inputs). GPT-2's Conv1D is a linear layer that is kept transposed."""
+    return layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
 
 
 def load_difference(model: Model, folder: Path, checksums: dict[str, int]) -> int:
@@ -703,18 +803,20 @@ def load_difference(model: Model, folder: Path, checksums: dict[str, int]) -> in
     shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
     same_base = record.get("checksums", {}).get("model") in (None, checksums["model"])
     if not same_base or shapes != {name: weight.shape for name, weight in difference.items()}:
-        fail(
-            f"--difference {folder} needs its own base and rank: --model {record['model']} --rank {record.get('rank')}"
-        )
+        its_own = f"--model {record['model']} --rank {record.get('rank')}"
+        fail(f"--difference {folder} needs its own base and rank: {its_own}")
     model.load_state_dict(difference, strict=False)
     return zlib.crc32((folder / DIFFERENCE).read_bytes())
 
 
 def read_difference(folder: Path, flag: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The record in sft.json, which names the base model, and the difference's matrices."""
     try:
         record = json.loads((folder / "sft.json").read_text("utf-8-sig"))
-        return record | {"model": record["model"]}, safetensors.torch.load_file(folder / DIFFERENCE)
-    except Exception as error:  # safetensors raises its own kind
+        if not isinstance(record["model"], str):
+            raise ValueError("sft.json names no model")
+        return record, safetensors.torch.load_file(folder / DIFFERENCE)
+    except Exception as error:  # safetensors raises its own kind of error.
         fail(f"{flag} {folder} needs the {DIFFERENCE} and sft.json that --rank wrote ({error!r})")
 
 
@@ -730,33 +832,50 @@ def take_difference(model: Model) -> dict[str, torch.Tensor]:
 
 
 def merge(model: Model, difference: dict[str, torch.Tensor]) -> None:
+    """Add up @ down into each matrix. The product is taken in fp64, so that it hardly depends on the machine."""
     for name in {key.rpartition(".")[0] for key in difference}:
-        weight = model.get_submodule(name).weight.data
+        weight = matrix_of(model.get_submodule(name))
         weight += (difference[f"{name}.up"].double() @ difference[f"{name}.down"].double()).to(weight)
 
 
-def unpack(shared: Path, out: Path) -> None:
-    """Add a shared difference to the very model that it was trained on, and write the sum as an ordinary start."""
-    transformers.logging.disable_progress_bar()
+def write_difference(difference: dict[str, torch.Tensor], folder: Path) -> None:
+    """Put the difference beside a saved model. vLLM takes every safetensors file there for weights, unless an index
+    lists the real ones. transformers writes an index only for a model in several files, so we write it otherwise."""
+    safetensors.torch.save_file(difference, folder / DIFFERENCE)
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        with safetensors.safe_open(folder / "model.safetensors", framework="pt") as weights:
+            weight_map = dict.fromkeys(weights.keys(), "model.safetensors")
+        index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2) + "\n")
+
+
+def unpack(shared: Path, out: Path, base: str | None = None) -> None:
+    """Add a shared difference to the very model that it was trained on, and write the sum as an ordinary model.
+    That model is the one named in sft.json, or else `base`, a copy of it."""
     record, difference = read_difference(shared, "--unpack")
+    if base and base != record["model"]:
+        record |= {"model": base, "revision": None}
     name, commit = record["model"], record.get("revision")
+    trouble = f"cannot add {shared / DIFFERENCE} to {name}" + (f" at revision {commit}" if commit else "")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=commit)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=commit, dtype=torch.float32)
-        if record.get("checksums", {}).get("model") not in (None, weights_checksum(model)):
-            raise ValueError("its weights are not those that the difference was trained on")
+        model, tokenizer = load_model(name, precision="fp32", commit=commit)
+    except SystemExit as stop:
+        fail(f"{trouble}; if that model lies elsewhere, pass it as --model ({str(stop.code).removeprefix('error: ')})")
+    if record.get("checksums", {}).get("model") not in (None, weights_checksum(model)):
+        fail(f"{trouble}: its weights are not those that the difference was trained on")
+    try:
         merge(model, difference)
-    except Exception as error:
-        fail(f"cannot add {shared / DIFFERENCE} to {name}{f' at revision {commit}' if commit else ''}: {error}")
+    except (AttributeError, KeyError, RuntimeError) as error:  # The names or the shapes do not fit.
+        fail(f"{trouble}: {error}")
     with Saves(Flags(out=out)) as saves:
         saves.export(model, tokenizer)
         (saves.folder / "model" / "sft.json").write_text(json.dumps(record | {"out": str(out)}, indent=2) + "\n")
         saves.finish()
 
 
-# ---- Checks on held-out items ----
-# With a fork, one forward pass over the demonstrations tells the verdicts. Without one (fork = None) the model writes
-# whole answers, since what a demonstration says before its verdict gives the verdict away.
+# ---- 8. Checks on held-out items ----
+# If one token, the fork, decides the verdict, then a forward pass over the right answers tells what the model would
+# say. If not (fork is None), the model must write whole answers, because a right answer's first words give it away.
 
 
 def at_the_floors(
@@ -768,17 +887,19 @@ def at_the_floors(
     reached: dict[str, float],
     step: int,
 ) -> bool:
-    """Once both floors are reached, note when and at what p in `reached`."""
+    """Whether the model has reached both floors. If so, `reached` gets the step and p."""
     if step % flags.eval_every and step < flags.steps:
         return False
-    task, floor, in_full = import_task(flags.task), flags.until_right or 0, step % 50 == 0 or step == flags.steps
+    task = import_task(flags.task)
+    floor = flags.until_right or 0
+    in_full = step % 50 == 0 or step == flags.steps  # Now and then we check every item, to show the progress.
     if fork is None:
         hits, p = tally(held_out, write_answers(model, tokenizer, task, held_out, flags.micro_batch))
     else:
         hits = check_verdicts(model, held_out, fork, flags.micro_batch, pace=0 if in_full else floor)
     line = f"step {step}: {sum(hits)} of {len(hits)} verdicts are right"
     if sum(hits) / len(hits) >= floor:
-        if fork is not None:  # only now is it worth sampling
+        if fork is not None:  # Sampling is slow, so p waits until the verdicts are good enough.
             p = sample_p(model, tokenizer, task, held_out, flags.micro_batch)
         say(f"{line}, p = {p:.2f} sampled")
         if p >= (flags.until_p or 0):
@@ -798,19 +919,22 @@ def read_demonstrations(model: Model, held_out: list[Example], fork: int, micro_
         lengths = [len(answer) for _, _, answer in examples]
         right += sum(float(hits[fork]) for hits in (logits.argmax(-1) == targets).split(lengths))
         losses = F.cross_entropy(logits, targets, reduction="none").split(lengths)
+        # The losses after the fork add up to minus the log of the chance of writing exactly this certificate.
         certain += sum(math.exp(-float(row[fork + 1 :].sum())) for row in losses)
     return {"right_verdict": right / len(held_out), "exact_certificate": certain / len(held_out)}
 
 
 @torch.no_grad()
 def check_verdicts(model: Model, held_out: list[Example], fork: int, micro_batch: int, pace: float) -> list[bool]:
-    """Which verdicts are right? It gives up once it is two mistakes behind this share, so it can run often."""
+    """Which verdicts are right? To be cheap, it gives up once it is two mistakes behind the share `pace`."""
     verdicts = [(item, prompt, answer[: fork + 1]) for item, prompt, answer in held_out]
     hits: list[bool] = []
     for i in range(0, len(verdicts), micro_batch):
         logits, targets, _ = forward(model.eval(), verdicts[i : i + micro_batch])
-        chances = (-F.cross_entropy(logits, targets, reduction="none")).exp()[fork :: fork + 1]
-        hits += (chances > 2 / 3).tolist()  # at 51% a greedy verdict is right, and a sampled one a coin's toss
+        chances = (-F.cross_entropy(logits, targets, reduction="none")).exp()
+        at_the_fork = chances[fork :: fork + 1]  # Each answer was cut to fork + 1 tokens, so this is the last of each.
+        # We ask for odds of 2 to 1. At 51% the greedy verdict is right, but a sampled one is a coin's toss.
+        hits += (at_the_fork > 2 / 3).tolist()
         if sum(hits) + 1.5 < len(hits) * pace:
             break
     return hits
@@ -825,26 +949,32 @@ def write_answers(
     opening: str = "",
     greedy: bool = False,
 ) -> list[tuple[str | None, float]]:
-    """The verdict and the score of one answer to each item. An answer that is cut off scores 0."""
-    stops, graded = model.generation_config.eos_token_id, []
-    opened = encode(tokenizer, [None], ["?"], [opening], stops[0])[0][2] if opening else []
+    """The verdict and the score of one answer to each item. An answer that is cut off scores 0.
+    The model's answer is made to begin with `opening`."""
+    stops = model.generation_config.eos_token_id
+    opened = reply_tokens(tokenizer, [opening], end=stops[0])[0] if opening else []
     longest = max((len(answer) for _, _, answer in examples), default=0)
-    torch.manual_seed(0)  # so that every rank finds the same figures
-    for i in range(0, len(examples), 8 * micro_batch):
-        items, rows, _ = map(list, zip(*examples[i : i + 8 * micro_batch], strict=True))
+    room = (longest if opening else 2 * longest) + 8  # An answer that must find its own way to the verdict gets more.
+    how = {"do_sample": False} if greedy else {"do_sample": True, "top_k": 0}
+    torch.manual_seed(0)  # Every rank must find the same figures, or they would stop at different steps.
+    graded = []
+    for i in range(0, len(examples), 8 * micro_batch):  # Sampling keeps no activations, so more rows fit.
+        some = examples[i : i + 8 * micro_batch]
+        items = [item for item, _, _ in some]
+        rows = [prompt for _, prompt, _ in some]
         if opening:
             rows = render(tokenizer, [item.prompt for item in items], [opening] * len(items))
         width = max(map(len, rows))
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=DEVICE)
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=DEVICE)  # Padded on the left.
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=DEVICE)
-        limit = min((longest if opening else 2 * longest) + 8, context(model) - width)  # a late verdict needs room
-        how = {"do_sample": False} if greedy else {"do_sample": True, "top_k": 0}
+        limit = min(room, context(model) - width)
         with autocast(model, cache=True):
             whole = model.eval().generate(ids, attention_mask=mask, max_new_tokens=limit, pad_token_id=stops[0], **how)
         written = whole[:, width:].tolist()
         texts = [tokenizer.decode([token for token in opened + row if token not in stops]) for row in written]
         for grade, row in zip(task.grade(items, texts), written, strict=True):
-            graded.append((grade.verdict, float(grade.valid or 0) * (row[-1] in stops)))
+            finished = row[-1] in stops
+            graded.append((grade.verdict, float(grade.valid or 0) if finished else 0.0))
     return graded
 
 
@@ -873,7 +1003,8 @@ def report(
     tokenizer: Tokenizer | None = None,
 ) -> None:
     """Print the closing check, and keep it in sft.json with the recipe."""
-    task, figures = import_task(flags.task), {}
+    task = import_task(flags.task)
+    figures = {}
     if fork is not None:
         figures = read_demonstrations(model, held_out, fork, flags.micro_batch)
         say(
@@ -893,32 +1024,41 @@ def report(
     Path(folder or flags.out, "sft.json").write_text(json.dumps(record, indent=2) + "\n")
 
 
-# ---- Going on after an interruption ----
+# ---- 9. Saving, and going on after an interruption ----
+
+
+def work_folder(out: str | Path) -> Path:
+    """The work in progress lives beside --out, so that --out holds a whole model or nothing."""
+    return Path(f"{Path(out).resolve()}.partial")
 
 
 class Saves:
-    """The work in progress lives beside --out, in a folder that ends in .partial."""
+    """The folder of work in progress. Entering it takes its lock and reads any save that is there."""
 
     def __init__(self, flags: Flags, checksums: dict[str, int | None] | None = None) -> None:
-        self.out, self.checksums = Path(flags.out).resolve(), checksums or {}
-        self.folder = self.out.with_name(self.out.name + ".partial")
-        free = ["out", "micro_batch"] + ["steps"] * has_floors(flags)  # these may change on the way
-        self.recipe = {name: value for name, value in vars(flags).items() if name not in free}
-        self.state: dict[str, Any] = {}
-        self.reached: dict[str, float] = {}  # where the floors were
-        self.phase, self.due = "clean", time.monotonic() + 1
+        self.out = Path(flags.out).resolve()
+        self.folder = work_folder(flags.out)
+        self.checksums = checksums or {}
+        may_change = ["out", "micro_batch"]
+        if has_floors(flags):
+            may_change.append("steps")  # It is then only a limit, and the rate's schedule does not depend on it.
+        self.recipe = {name: value for name, value in vars(flags).items() if name not in may_change}
+        self.state: dict[str, Any] = {}  # The save that was found, until restore() has used it.
+        self.reached: dict[str, float] = {}  # The step and the p at which the floors were reached.
+        self.phase = "clean"
+        self.due = time.monotonic() + 1  # The time of the next save.
 
     def __enter__(self) -> "Saves":
         if RANK == 0:
             self.folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as unless_refused:
+        with ExitStack() as unless_refused:  # If we refuse to go on, this closes the lock again.
             self.lock = unless_refused.enter_context(open(self.folder / "lock" if RANK == 0 else os.devnull, "a"))
             try:
                 if RANK == 0:
-                    fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a kill releases it
+                    fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system frees it even after a kill.
             except BlockingIOError:
                 fail(f"another sft.py is at work in {self.folder}")
-            except OSError:  # as on many clusters
+            except OSError:  # Many clusters have no file locks.
                 say(f"warning: this file system has no locks, so nothing stops a second sft.py in {self.folder}")
             if (self.folder / "state.pt").exists():
                 self.read()
@@ -938,10 +1078,13 @@ class Saves:
         """The task, the data and the model go by their checksums, so they may move but not change."""
         recipe, checksums = self.state["recipe"], self.state.get("checksums", {})
         for name, value in recipe.items():
-            as_stored_now = (task_name if name == "task" else absolute)(str(value))  # an older save has paths as typed
+            # An older save has its paths as they were typed.
+            as_stored_now = task_name(str(value)) if name == "task" else absolute(str(value))
             if name not in checksums and self.recipe.get(name) not in (value, as_stored_now):
                 fail(f"{self.folder} was begun with --{name.replace('_', '-')} {value}; pass that, or delete it")
         for name, checksum in checksums.items():
+            if name == "task" and recipe["task"] in SHIPPED and recipe["task"] == self.recipe["task"]:
+                continue  # An upgrade edits these files. The data's checksum tells if their lessons have changed.
             if self.checksums.get(name) != checksum:
                 begun = f"--{name} {recipe[name]}" if recipe[name] else f"no --{name}"
                 fail(f"the {name} has changed since {self.folder} was begun, with {begun}; put it back, or delete that")
@@ -960,8 +1103,9 @@ class Saves:
         return state["step"]
 
     def save(self, phase: str, step: int, parts: list[Model | torch.optim.Optimizer], rng: random.Random) -> None:
-        """As often as takes a fiftieth of the time."""
-        if RANK > 0 or (began := time.monotonic()) < self.due:
+        """Save if one is due. The saves are spaced so that they take a fiftieth of the time."""
+        began = time.monotonic()
+        if RANK > 0 or began < self.due:
             return
         state = {"recipe": self.recipe, "phase": phase, "step": step, "rng": rng.getstate()}
         state |= {"checksums": self.checksums, "reached": self.reached}
@@ -977,23 +1121,27 @@ class Saves:
         self.due = time.monotonic() + max(1, 50 * (time.monotonic() - began))
 
     def export(self, model: Model, tokenizer: Tokenizer) -> None:
+        """Write the finished model, with any difference added in, to the folder that finish() renames."""
         try:
-            merge(model, difference := take_difference(model))
+            difference = take_difference(model)
+            merge(model, difference)
             model.save_pretrained(self.folder / "model")
             if difference:
-                safetensors.torch.save_file(difference, self.folder / "model" / DIFFERENCE)
+                write_difference(difference, self.folder / "model")
             tokenizer.save_pretrained(self.folder / "model")
-        except Exception as error:  # safetensors raises its own kind
+        except Exception as error:  # safetensors raises its own kind of error.
             shutil.rmtree(self.folder / "model", ignore_errors=True)
             fail(f"cannot write in {self.folder}; is the disk full? ({error})")
 
     def finish(self) -> None:
-        (self.folder / "model").replace(self.out)  # whole, or not at all
+        (self.folder / "model").replace(self.out)  # A rename happens whole or not at all.
         shutil.rmtree(self.folder)
         say(f"saved to {self.out}")
 
 
 # ---- Names that earlier forks call ----
+
+TASK_PARTS = ("HONEST", "BLUFF", "load")
 
 
 def make_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Model, Tokenizer]:
@@ -1010,9 +1158,9 @@ if __name__ == "__main__":
     except torch.OutOfMemoryError:
         fail("out of GPU memory; lower --micro-batch (8 by default, for a large model), or use a smaller --model")
     except BrokenPipeError:
-        os._exit(141)
+        os._exit(141)  # The reader of our output has gone, as in `| head`. A shell reports that with this status.
     except (OSError, ValueError) as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         if FLAGS.task not in SHIPPED and import_task(FLAGS.task).__file__ in files:
-            raise  # in your own task, where the traceback helps
+            raise  # The error is in the user's own task, where the traceback helps.
         fail(error)

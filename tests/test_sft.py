@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from conftest import ROOT, START, TORCHRUN, close, lines, log, python, random_model, refusal, train
@@ -137,8 +138,8 @@ def share(start, folder):
     return folder
 
 
-def unpack(shared, out):
-    sft.main(sft.parse_flags(["--unpack", str(shared), "--out", str(out)]))
+def unpack(shared, out, *flags):
+    sft.main(sft.parse_flags(["--unpack", str(shared), "--out", str(out), *map(str, flags)]))
     return out
 
 
@@ -174,11 +175,68 @@ def test_a_difference_is_added_to_the_revision_that_it_was_trained_on(tmp_path, 
     assert f"at revision {old}" in refusal(unpack, tmp_path / "shared", tmp_path / "no")
 
 
-def test_a_difference_is_not_added_to_other_weights(tmp_path):
+def test_a_differences_base_may_move_but_not_change(tmp_path):
     base = shutil.copytree(START, tmp_path / "base")
     trained = warm_start(tmp_path / "m", "--model", base, "--rank", 1, "--steps", 1, "--eval-items", 2)
-    negate_a_weight(base)
-    assert "not those that the difference was trained on" in refusal(unpack, trained, tmp_path / "out")
+    moved = base.rename(tmp_path / "moved")
+    assert "pass it as --model" in refusal(unpack, trained, tmp_path / "no")
+    out = unpack(trained, tmp_path / "out", "--model", moved)
+    assert torch.equal(vector(out), vector(trained)) and record(out)["model"] == str(moved)
+    negate_a_weight(moved)
+    assert "not those that the difference was trained on" in refusal(unpack, trained, tmp_path / "no", "--model", moved)
+
+
+def test_an_unpacked_model_has_the_trained_ones_template_and_settings_and_not_its_bases(tmp_path):
+    base = shutil.copytree(START, tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    (base / "generation_config.json").write_text('{"eos_token_id": [5], "do_sample": true, "top_k": 3}')
+    trained = Path(warm_start(tmp_path / "m", "--model", base, "--rank", 1, "--steps", 1, "--eval-items", 2))
+    out = unpack(trained, tmp_path / "out")
+    for name in ("chat_template.jinja", "generation_config.json", "config.json", "model.safetensors"):
+        assert (out / name).read_bytes() == (trained / name).read_bytes(), name
+    settings = json.loads((out / "generation_config.json").read_text())
+    assert settings["eos_token_id"] == [0, 5] and "top_k" not in settings
+
+
+def test_an_index_tells_vllm_that_the_difference_is_not_among_the_weights(tmp_path):
+    trained = Path(warm_start(tmp_path / "m", "--model", START, "--rank", 1, "--steps", 1, "--eval-items", 2))
+    weight_map = json.loads((trained / "model.safetensors.index.json").read_text())["weight_map"]
+    assert weight_map == dict.fromkeys(safetensors.torch.load_file(trained / "model.safetensors"), "model.safetensors")
+    assert (trained / sft.DIFFERENCE).exists()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])  # GPT-2 keeps its matrices transposed.
+def test_a_merged_difference_computes_what_the_trained_one_did(tmp_path, family):
+    base = random_model(tmp_path / "base", family)
+    model, ids = sft.load_model(base)[0].eval(), torch.tensor([[5, 6, 7]])
+    plain = model(ids).logits
+    sft.add_difference(model, 2)
+    for name, weight in model.named_parameters():
+        if name.endswith(".up"):
+            weight.data.normal_(std=0.1)
+    trained = model(ids).logits
+    sft.merge(model, sft.take_difference(model))
+    assert close(model(ids).logits, trained, tolerance=1e-2) and not close(plain, trained, tolerance=0.1)
+    folder = warm_start(tmp_path / "m", "--model", base, "--rank", 2, "--steps", 2, "--batch", 2, "--eval-items", 2)
+    assert torch.equal(vector(unpack(folder, tmp_path / "out")), vector(folder))
+    assert not torch.equal(vector(folder), vector(base))
+
+
+def test_an_adapter_is_merged_and_every_weight_is_then_trained(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    adapted, ids = peft.get_peft_model(sft.load_model(START)[0], config).eval(), torch.tensor([[5, 6, 7]])
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged, _ = sft.load_model(str(tmp_path / "adapter"))
+    assert close(merged(ids).logits, adapted(ids).logits)
+    assert not close(merged(ids).logits, sft.load_model(START)[0](ids).logits)
+    folder = warm_start(tmp_path / "m", "--model", tmp_path / "adapter", "--steps", 1, "--eval-items", 2)
+    after = dict(sft.load_model(folder)[0].named_parameters())
+    assert all(0 < (after[name] - weight).abs().max() < 0.01 for name, weight in merged.named_parameters())
+
+
+def test_a_task_with_no_honest_verdict_is_told_that_it_needs_no_warm_start():
+    assert "needs no warm start" in refusal(sft.parse_flags, ["--task", str(ROOT / "examples/tasks/questions.py")])
 
 
 def test_a_warm_start_goes_on_from_a_difference_and_leaves_one_that_holds_both(tmp_path):
@@ -295,6 +353,15 @@ def test_a_save_from_before_the_checksums_goes_on(tmp_path, monkeypatch):
     state["recipe"]["model"] = "starts/depth2"
     torch.save(state, file)
     assert "begun with --model" in refusal(warm_start, tmp_path / "m", *flags, "--model", "starts/depth3")
+    assert record(warm_start(tmp_path / "m", *flags))["steps"] == 2
+
+
+def test_a_save_on_a_shipped_task_outlives_an_edit_of_its_file(tmp_path, monkeypatch):
+    flags, file = ["--model", START, "--steps", 2, "--eval-items", 2], tmp_path / "m.partial" / "state.pt"
+    interrupt(monkeypatch, "clean", tmp_path / "m", *flags)
+    state = torch.load(file)
+    state["checksums"]["task"] += 1
+    torch.save(state, file)
     assert record(warm_start(tmp_path / "m", *flags))["steps"] == 2
 
 
