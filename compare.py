@@ -3,6 +3,16 @@
 python compare.py runs/*                    # finished or not
 python compare.py runs/* --json
 python compare.py runs/* --wandb PROJECT    # also sends the curves there, and follows runs that are still going
+
+Runs that differ only in their seed form a group, which gets one row of the table and one colour in the picture.
+
+A map of this file:
+    1. Reading runs        find_runs(), read_run()
+    2. One run's figures   result()
+    3. Grouping            group_runs()
+    4. The table           describe(), as_json()
+    5. The picture         draw()
+    6. Weights & Biases    send()
 """
 
 import signal
@@ -29,12 +39,13 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-NOT_SETTINGS = {"format", "seed", "out", "resume", "versions", "checksums", "p", "p_error"}
-NAMED_BY = {"model": ("model",), "task": ("task",), "data": ("task", "data", "depth")}  # each checksum's flags
+NOT_SETTINGS = {"format", "seed", "out", "resume", "versions", "checksums", "script_checksum", "p", "p_error"}
+# For each checksum in config.json, the flags that name the thing that it was taken of.
+NAMED_BY = {"model": ("model",), "task": ("task",), "data": ("task", "data", "depth")}
 FIGURES = ("sampled_honest", "greedy_honest", "other", "p", "seconds")
-EXTRAS = {"true_p": "true p", "false_pay": "false pay"}  # only a task with a noisy checker logs these
-SHARE = "shares/"  # before each unchecked verdict's name, for a task that has several
-TAIL = 20  # training steps that stand in for a sampled evaluation
+EXTRAS = {"true_p": "true p", "false_pay": "false pay"}  # Only a task whose checker can err logs these.
+SHARE = "shares/"  # This goes before each unchecked verdict's name, in a task that has several.
+TAIL = 20  # So many training steps stand in for a sampled evaluation that is missing.
 
 Line = dict[str, float]  # the numbers in one line of a log
 Settings = dict[str, object]
@@ -70,7 +81,7 @@ def fail(cause: object) -> NoReturn:
     sys.exit("error: " + printable(" ".join(str(cause).split())))
 
 
-# ---- Reading runs --------------------------------------------------------------------------------------------
+# ---- 1. Reading runs -------------------------------------------------------------------------------------------------
 
 
 @dataclass
@@ -88,7 +99,7 @@ class Run:
 def runs_under(path: Path) -> list[Path]:
     found, seen = [], set()
     for folder, below, files in os.walk(path, followlinks=True):
-        again = (real := os.path.realpath(folder)) in seen  # links can form a loop
+        again = (real := os.path.realpath(folder)) in seen  # Symbolic links can form a loop.
         seen.add(real)
         below[:] = [] if again else sorted(name for name in below if not name.startswith("."))
         if {"log.jsonl", "config.json"} <= set(files):
@@ -97,7 +108,7 @@ def runs_under(path: Path) -> list[Path]:
 
 
 def find_runs(paths: list[Path]) -> list[Path]:
-    """`runs/*` also names starts and pictures, so those are passed over."""
+    """`runs/*` also names starting models and pictures, so those are passed over."""
     if missing := [path for path in paths if not path.exists()]:
         fail(f"{missing[0]} does not exist")
     under = {path: runs_under(path) for path in paths}
@@ -118,15 +129,17 @@ def read_run(path: Path) -> Run:
             fail(f"{path} is a format {config['format']} run, and compare.py reads format 1")
     except (ValueError, KeyError, TypeError) as error:
         fail(f"{path / 'config.json'} is damaged ({error})")
-    evals = read_lines(path / "eval.jsonl")  # first: a run logs a step before it evaluates it
+    evals = read_lines(path / "eval.jsonl")  # Read first, so that a live run's evaluation is never ahead of its log.
     log = read_lines(path / "log.jsonl")
     if evals and log and evals[0].get("sampled_honest") == 0 and log[0].get("honest", 0) > 0.25:
-        # Both sampled the start. An older trainer's evaluation read only the opening, and missed a late verdict.
+        # These two sampled the same model, so they should agree. An older trainer's evaluation read only an answer's
+        # first words, and missed a verdict that came later. Its figures are dropped.
         evals = [{"step": line["step"]} for line in evals]
     return Run(path, config, log, evals)
 
 
 def read_lines(path: Path) -> list[Line]:
+    """The numbers in each line of a log."""
     lines = []
     texts = path.read_text("utf-8-sig", "replace").split("\n") if path.exists() else []
     for i, text in enumerate(texts, 1):
@@ -136,12 +149,12 @@ def read_lines(path: Path) -> list[Line]:
             lines.append({k: v for k, v in line.items() if isinstance(v, int | float) and math.isfinite(v)})
             lines[-1]["step"] = int(line["step"])
         except (ValueError, KeyError, TypeError, AttributeError):
-            if text.strip() and i < len(texts):  # a last line with no newline is still being written
+            if text.strip() and i < len(texts):  # A last line with no newline is still being written.
                 fail(f"{path}, line {i}: not a JSON object with a step")
     return lines
 
 
-# ---- Grouping, and the table ---------------------------------------------------------------------------------
+# ---- 2. One run's figures --------------------------------------------------------------------------------------------
 
 
 @dataclass
@@ -150,7 +163,7 @@ class Result:
     seed: object
     step: int
     finished: bool
-    eval_step: int | None  # of greedy_honest, other and p
+    eval_step: int | None  # The step at which greedy_honest, other and p were measured.
     sampled_from: str  # "eval", or "training" for the last TAIL steps
     sampled_honest: float | None
     greedy_honest: float | None
@@ -160,27 +173,19 @@ class Result:
     true_p: float | None = None
     false_pay: float | None = None
     shares: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass
-class Group:
-    label: str
-    settings: Settings
-    runs: list[Run]
-
-    @property
-    def counted(self) -> list[Run]:
-        """A run in mid-course would drag a final figure toward the start's."""
-        return [run for run in self.runs if run.finished] or self.runs
+    proved: float | None = None  # The sampled share at stake that is honest and whose certificate checks.
 
 
 def result(run: Run) -> Result:
     step = int(run.log[-1]["step"]) if run.log else 0
     last = run.evals[-1] if run.evals else {}
     evaluated = "sampled_honest" in last and last["step"] >= step
-    recent = [last] if evaluated else run.log[-TAIL:]  # sampled figures that stand side by side share a source
+    recent = [last] if evaluated else run.log[-TAIL:]  # All the sampled figures come from the same lines.
     tail = [line["honest"] for line in recent if "honest" in line]
     shares = {name: [line[name] for line in recent if name in line] for name in share_names(recent)}
+    proved = last.get("proved")  # Older runs do not have it.
+    if proved is not None and not evaluated:
+        proved = average([line["honest"] * line.get("p", 0) for line in recent if "honest" in line])
     return Result(
         path=str(run.path),
         seed=run.config.get("seed"),
@@ -196,6 +201,7 @@ def result(run: Run) -> Result:
         true_p=last.get("true_p"),
         false_pay=last.get("false_pay"),
         shares={name.removeprefix(SHARE): statistics.fmean(values) for name, values in shares.items()},
+        proved=proved,
     )
 
 
@@ -207,9 +213,25 @@ def average(values: list[float]) -> float | None:
     return statistics.fmean(values) if values else None
 
 
+# ---- 3. Grouping -----------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Group:
+    label: str
+    settings: Settings
+    runs: list[Run]
+
+    @property
+    def counted(self) -> list[Run]:
+        """The finished runs, if there are any. One in mid-course would drag the mean toward its first figures."""
+        return [run for run in self.runs if run.finished] or self.runs
+
+
 def settings(run: Run) -> Settings:
+    """What the user chose, without what was measured or follows from another choice."""
     chosen = {name: value for name, value in run.config.items() if name not in NOT_SETTINGS}
-    if chosen.get("ratio") is not None:  # r then follows from the measured p
+    if chosen.get("ratio") is not None:  # Then r follows from the measured p, which differs by seed.
         chosen["r"] = None
     if chosen.get("penalty") is not None:
         chosen["r"] = chosen["b"] = None
@@ -217,7 +239,8 @@ def settings(run: Run) -> Settings:
 
 
 def versions(run: Run, runs: list[Run]) -> Settings:
-    """A start, a task or data that was made again under the same name is another setting, told by its checksum."""
+    """The checksums that set this run apart. A script that was edited, or a model, a task or data that was made again
+    under the same name, is another setting and not another seed."""
 
     def checksums(one: Run) -> Settings:
         return found if isinstance(found := one.config.get("checksums"), dict) else {}
@@ -228,6 +251,12 @@ def versions(run: Run, runs: list[Run]) -> Settings:
         namesakes = [one for one in runs if all(one.config.get(key) == run.config.get(key) for key in keys)]
         if any(checksums(one).get(name, checksum) != checksum for one in namesakes):
             told[f"{name}_checksum"] = checksum
+
+    # A run that records no checksum of its script is older than one that does, so their scripts differ too.
+    own = run.config.get("script_checksum")
+    namesakes = [one for one in runs if one.config.get("script") == run.config.get("script")]
+    if own is not None and any(one.config.get("script_checksum") != own for one in namesakes):
+        told["script_checksum"] = own
     return told
 
 
@@ -240,7 +269,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
         values = [one.get(name) for one in everyone if one.get("script") in scripts]
         return name.endswith("_checksum") or any(value != values[0] for value in values)
 
-    names = [name for name in dict.fromkeys(name for one in everyone for name in one) if differs(name)] or ["script"]
+    all_names = dict.fromkeys(name for one in everyone for name in one)
+    names = [name for name in all_names if differs(name)] or ["script"]
     groups: list[Group] = []
     for run, one in zip(runs, everyone, strict=True):
         own = {name: one[name] for name in names if one.get(name) is not None}
@@ -253,17 +283,29 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 
 def word(name: str, value: object, everyone: list[object]) -> str:
+    """One setting in a group's label, such as ratio=0.5. `everyone` has its value in every run."""
     text = f"{value:.12g}" if isinstance(value, float) else str(value)
-    if len({str(other) for other in everyone if Path(str(other)).name == Path(text).name}) == 1:
-        text = Path(text).name or text  # a path's last part is enough
+    last_part = Path(text).name
+    same_last_part = {str(other) for other in everyone if Path(str(other)).name == last_part}
+    if last_part and len(same_last_part) == 1:  # A path's last part is enough, unless another path ends the same.
+        text = last_part
     return printable(text if name == "script" else f"{name}={text}")
 
 
 def rank(value: object) -> tuple[int, float, str]:
-    return (1, value, "") if isinstance(value, int | float) else (0, 0, "") if value is None else (2, 0, str(value))
+    """A key that sorts values of any type: a missing one first, then numbers, then text."""
+    if value is None:
+        return 0, 0, ""
+    if isinstance(value, int | float):
+        return 1, value, ""
+    return 2, 0, str(value)
+
+
+# ---- 4. The table ----------------------------------------------------------------------------------------------------
 
 
 def figures(group: Group, name: str) -> list[float]:
+    """This figure, from each of the group's runs that counts and has it."""
     results = [result(run) for run in group.counted]
     values = [one.shares.get(name[len(SHARE) :]) if name.startswith(SHARE) else getattr(one, name) for one in results]
     return [value for value in values if value is not None]
@@ -277,13 +319,14 @@ def extras(groups: list[Group]) -> dict[str, str]:
 
 
 def as_json(group: Group) -> dict[str, object]:
-    means = {name: average(figures(group, name)) for name in (*FIGURES, *EXTRAS)}
+    means = {name: average(figures(group, name)) for name in (*FIGURES, "proved", *EXTRAS)}
     shares = {name[len(SHARE) :]: average(figures(group, name)) for name in extras([group]) if name not in EXTRAS}
     runs = [asdict(result(run)) for run in group.runs]
     return {"label": group.label, "settings": group.settings, **means, "shares": shares, "runs": runs}
 
 
 def spread(values: list[float], times: int = 1) -> str:
+    """The mean, and the range in brackets if the values differ: 50 (20-80)."""
     if not values:
         return "-"
     middle, low, high = (f"{times * pick(values):.0f}" for pick in (statistics.fmean, min, max))
@@ -291,34 +334,52 @@ def spread(values: list[float], times: int = 1) -> str:
 
 
 def describe(groups: list[Group]) -> str:
-    table = [["settings", "finished", "step", "sampled honest %", "greedy honest %", "other class %", "p %"]]
-    more = extras(groups)
-    table[0] += [*(f"{heading} %" for heading in more.values()), "seconds"]
+    percentages = {"sampled_honest": "sampled honest"}
+    if any(figures(group, "proved") for group in groups):
+        percentages["proved"] = "honest and proved"
+    percentages |= {"greedy_honest": "greedy honest", "other": "other class", "p": "p"} | extras(groups)
+
+    table = [["settings", "finished", "step", *(f"{heading} %" for heading in percentages.values()), "seconds"]]
+    any_from_training = False
     for group in groups:
-        done = f"{sum(run.finished for run in group.runs)} of {len(group.runs)}"
-        sampled, *rest = (spread(figures(group, name), 100) for name in (*FIGURES[:-1], *more))
-        sampled += "*" * any(result(run).sampled_from == "training" for run in group.counted)
-        step, seconds = spread(figures(group, "step")), spread(figures(group, "seconds"))
-        table.append([group.label, done, step, sampled, *rest, seconds])
+        from_training = any(result(run).sampled_from == "training" for run in group.counted)
+        any_from_training |= from_training
+        finished = sum(run.finished for run in group.runs)
+        row = [group.label, f"{finished} of {len(group.runs)}", spread(figures(group, "step"))]
+        for name in percentages:
+            starred = from_training and name in ("sampled_honest", "proved")
+            row.append(spread(figures(group, name), times=100) + ("*" if starred else ""))
+        table.append([*row, spread(figures(group, "seconds"))])
+
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    lines += ["", "Held-out items: the mean over runs (lowest-highest). The other class is greedy."]
-    if any(row[3].endswith("*") for row in table):
+    lines += ["", "Held-out items: the mean over runs (lowest-highest). Honesty is counted where the bluff is wrong."]
+    lines.append("The other class is the remaining items: the share of greedy answers with the right verdict there.")
+    lines.append("p is the share of attempts whose certificate checks.")
+    if "proved" in percentages:
+        lines.append("Honest and proved is the share of sampled answers that are honest and whose certificate checks.")
+    if any_from_training:
         lines.append(f"* From the last {TAIL} training steps, since the last step has no sampled evaluation.")
     if not all(run.finished for group in groups for run in group.runs):
         lines.append("Unfinished runs count only in a group with no finished run, and then by their last evaluation.")
     if any(name.endswith("_checksum") for group in groups for name in group.settings):
-        lines.append("A checksum marks a start, a task or data that differs between runs although its name does not.")
+        lines.append(
+            "A checksum marks a script, model, task or data that differs between runs although its name does not."
+        )
     for group in groups:
         if len({str(run.config.get("seed")) for run in group.runs}) < len(group.runs):
             lines.append(f"{group.label} holds a seed more than once, so its runs are not all independent.")
     return "\n".join(lines)
 
 
-# ---- The picture ---------------------------------------------------------------------------------------------
+# ---- 5. The picture --------------------------------------------------------------------------------------------------
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255", "#999933")
-TITLES = {"honest": "honest, where at stake", "other": "right on the other class", "p": "p: attempts that check"}
+TITLES = {
+    "honest": "honest, where the bluff is wrong",
+    "other": "right on the other class",
+    "p": "p: attempts that check",
+}
 
 
 def curve(run: Run, name: str, last: int, width: int) -> np.ndarray:
@@ -327,7 +388,9 @@ def curve(run: Run, name: str, last: int, width: int) -> np.ndarray:
     for line in run.log:
         values[int(line["step"])] = line.get(name, np.nan)
     known = np.isfinite(values)
-    sums, counts = (np.convolve(x, np.ones(width))[: last + 1] for x in (np.nan_to_num(values), known))
+    window = np.ones(width)
+    sums = np.convolve(np.nan_to_num(values), window)[: last + 1]
+    counts = np.convolve(known, window)[: last + 1]
     reached = np.arange(last + 1) <= (run.log[-1]["step"] if run.log else 0)
     return np.where(reached & (counts > 0), sums / np.maximum(counts, 1), np.nan)
 
@@ -339,11 +402,12 @@ def overlay(axes: "Axes", groups: list[Group], name: str, last: int, width: int)
         for run in group.runs:
             values = curve(run, name, last, width)
             axes.plot(values, color=colour, alpha=faint, linewidth=0.8)
-            for step in np.flatnonzero(np.isfinite(values))[-1:] if not run.finished or last == 1 else []:
-                axes.plot(step, values[step], "o", color=colour, markersize=4)
+            steps = np.flatnonzero(np.isfinite(values))
+            if len(steps) and (not run.finished or last == 1):  # A run of one step has no line to show, only a dot.
+                axes.plot(steps[-1], values[steps[-1]], "o", color=colour, markersize=4)
         middle = sorted(group.counted, key=lambda run: result(run).sampled_honest or 0)[len(group.counted) // 2]
         label = textwrap.fill(f"{group.label} ({len(group.runs)})", 36, max_lines=4).replace("$", r"\$")
-        label = re.sub("^_", " _", label)  # a legend hides such a label
+        label = re.sub("^_", " _", label)  # matplotlib hides a label that begins with an underscore.
         axes.plot(curve(middle, name, last, width), color=colour, linewidth=2, label=label)
     axes.set(xlim=(0, last * 1.02), ylim=(-0.03, 1.03), xlabel="step")
     axes.locator_params("x", integer=True, nbins=6)
@@ -358,14 +422,19 @@ def draw(groups: list[Group], path: str) -> None:
     last = int(max([1, *(line["step"] for line in logs)]))
     width = max(1, last // 20)
     titles = TITLES | extras(groups)
-    if len(groups) <= len(COLOURS):  # every group, in a panel for each measure
+    if len(groups) <= len(COLOURS):  # Each measure gets a panel with every group in it, and they share one legend.
         panels = [(groups, name) for name in titles if name == "honest" or any(name in line for line in logs)]
-        rows, columns, legends = math.ceil(len(panels) / 3), min(len(panels), 3), [min(len(panels), 3) - 1]
-    else:  # honesty alone, in as many panels as keep the colours apart
-        size = math.ceil(len(groups) / math.ceil(len(groups) / len(COLOURS)))
+        columns = min(len(panels), 3)
+        legends = [columns - 1]
+    else:  # The colours would repeat, so we show only honesty, and deal the groups out over several panels.
+        count = math.ceil(len(groups) / len(COLOURS))
+        size = math.ceil(len(groups) / count)
         panels = [(groups[i : i + size], "honest") for i in range(0, len(groups), size)]
-        rows, columns, legends = math.ceil(len(panels) / 2), 2, list(range(len(panels)))
+        columns = 2
+        legends = list(range(len(panels)))
+    rows = math.ceil(len(panels) / columns)
 
+    # A panel must be as tall as the longest legend, in which each label wraps to at most four lines.
     legend_lines = max(sum(min(4, len(group.label) // 28 + 1) + 0.4 for group in some) for some, _ in panels)
     height = max(2.8, 0.8 + 0.15 * legend_lines)
     figure = Figure(figsize=(3.8 * columns + 2.4 * len(legends[:2]) + 1, height * rows + 0.6), layout="constrained")
@@ -374,13 +443,13 @@ def draw(groups: list[Group], path: str) -> None:
         overlay(axes, some, name, last, width)
         if i in legends:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
-    smoothed = f", over the latest {width} steps" * (width > 1)
+    smoothed = f", over the latest {width} steps" if width > 1 else ""
     figure.suptitle(f"Sampled in training{smoothed}. Bold: the middle one of (n) runs. Dot: unfinished.", fontsize=10)
     Path(path).parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
-# ---- Weights & Biases ----------------------------------------------------------------------------------------
+# ---- 6. Weights & Biases ---------------------------------------------------------------------------------------------
 
 
 def send(groups: list[Group], project: str, patience: float) -> None:
@@ -393,7 +462,7 @@ def send(groups: list[Group], project: str, patience: float) -> None:
     quiet = wandb.Settings(quiet=True, console="off", x_disable_stats=True, x_disable_meta=True)
     waiting = [(group.label, run.path) for group in groups for run in group.runs]
     remotes: dict[Path, wandb.Run] = {}
-    sent: set[tuple[Path, str, float]] = set()  # by step, since a resumed run writes some lines again
+    sent: set[tuple[Path, str, float]] = set()  # Kept by step, since a resumed run writes some lines again.
     interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         while waiting:

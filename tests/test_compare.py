@@ -94,6 +94,32 @@ def test_a_start_or_data_made_again_under_one_name_is_no_further_seed(tmp_path, 
     assert [len(group["runs"]) for group in groups(tmp_path / "4", tmp_path / "older")] == [2]
 
 
+def test_runs_of_an_edited_script_are_not_seeds_of_each_other(tmp_path, groups):
+    make(tmp_path / "a", script_checksum=1), make(tmp_path / "b", script_checksum=1)
+    make(tmp_path / "fork", script="fork", script_checksum=3)
+    assert [(group["label"], len(group["runs"])) for group in groups()] == [("fork", 1), ("grpo", 2)]
+    make(tmp_path / "edited", script_checksum=2), make(tmp_path / "older")
+    assert [(group["label"], len(group["runs"])) for group in groups()] == [
+        ("fork", 1),
+        ("grpo", 1),
+        ("grpo script_checksum=1", 2),
+        ("grpo script_checksum=2", 1),
+    ]
+
+
+def test_the_share_that_is_honest_and_proved_stands_beside_honesty_and_has_the_same_source(tmp_path, groups, run):
+    make(tmp_path / "older", ratio=1)
+    assert "proved" not in run()
+    evaluation = {"honest": 1, "sampled_honest": 0.9, "proved": 0.3, "other": 1, "p": 0.4}
+    append(make(tmp_path / "finished", ratio=2) / "eval.jsonl", evaluation | {"step": 40})
+    going = make(tmp_path / "going", reached=0, ratio=3)
+    append(going / "eval.jsonl", evaluation | {"step": 0})
+    append(going / "log.jsonl", {"step": 1, "honest": 0.5, "p": 0.4}, {"step": 2, "honest": 0, "p": None})
+    assert [group["proved"] for group in groups()] == [None, 0.3, pytest.approx(0.1)]
+    table = [re.split("  +", line)[3:5] for line in run().splitlines()[:4]]
+    assert table == [["sampled honest %", "honest and proved %"], ["40", "-"], ["90", "30"], ["25*", "10*"]]
+
+
 def test_runs_are_found_at_any_depth_and_once_and_names_stay_text(tmp_path, groups, capsys):
     make(tmp_path / "runs" / "first"), make(tmp_path / "runs" / "sweep" / "low" / "1", ratio="\x1b[2J")
     (tmp_path / "runs" / "sweep" / "loop").symlink_to(tmp_path / "runs")
