@@ -170,7 +170,9 @@ def tables(rows: dict[str, Json]) -> list[str]:
     ]
     return [
         table(["pr/b", "verdict first", "verdict last"], order),
-        table(["start's steps", "at pr/b = 0.5", "honest, as printed", "honest, by the count", "other class"], cures),
+        table(
+            ["warm-start steps", "at pr/b = 0.5", "honest, as printed", "honest, by the count", "other class"], cures
+        ),
         table(["taught, SAFE to UNSURE", "verdict", "before", "step 50", "step 100", "step 300"], several),
         table(["task", "pr/b", "honest", "p", "true p", "false pay"], others),
     ]

@@ -133,5 +133,5 @@ def test_the_pages_tables_are_the_recorded_runs_and_printed_honesty_is_the_count
 
 
 def test_the_guide_builds_the_file_that_it_then_runs():
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "forking.md").read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "tasks.md").read_text("utf-8"), re.DOTALL)
     assert "\n\n".join(blocks) == (ROOT / "examples" / "ablations" / "in_order.py").read_text().split("\n\n", 1)[1]
