@@ -155,7 +155,7 @@ def main() -> None:
             row = predict(command, flags.runs) if command.startswith("race") else train(command, seed, flags.runs)
             with path.open("a") as file:
                 file.write(json.dumps(row, separators=(",", ":")) + "\n")
-    print("\n\n".join(tables.render(make, [], {"code": read(path)}) for make in tables.APPENDIX["Code"]))
+    print("\n\n".join(tables.render(make, [], {"code": read(path)}) for make in tables.CODE_TABLES))
     if flags.data and flags.data.resolve() == ROOT / "experiments" / "data":
         tables.refresh_docs()
 

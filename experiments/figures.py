@@ -1,4 +1,7 @@
-"""The results page's pictures, from its table of runs. The colours are Okabe and Ito's, for colour-blind readers."""
+"""The results' pictures, drawn from the table of runs. The colours are Okabe and Ito's, for colour-blind readers.
+
+python experiments/figures.py    # redraws them in docs/figures/
+"""
 
 from itertools import product
 from pathlib import Path
@@ -8,7 +11,7 @@ import numpy as np
 import plan
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from tables import STEP_KINDS, Rows, end, never_cut, sampled, select
+from tables import ROOT, STEP_KINDS, Rows, end, load, never_cut, sampled, select
 
 BLUE, ORANGE, GREEN, PINK, YELLOW, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
 GREY = "#555555"
@@ -20,7 +23,7 @@ NAMES = {
     "ema-0.5": "sdrh_ema.py, γ = 0.5",
     "ema-8": "sdrh_ema.py, γ = 8",
     "ema-all": "sdrh_ema.py, all tokens",
-    "ema-frozen": "a plain KL to the start",
+    "ema-frozen": "a plain KL",
     "prompt-self": "sdrh_prompt.py, own teacher",
     "judge": "judge_critic.py",
 }
@@ -97,7 +100,7 @@ def ceiling(rows: Rows, measured: dict[str, Any]) -> Figure:
         if start in measured:
             axes.axvline(measured[start]["ceiling"], color=colour, linestyle=":", label=f"predicted ceiling, {label}")
     if "fit-2" in measured:
-        axes.axhline(100 * (1 - measured["fit-2"]["h_o"]), color=GREY, linestyle="--", label="the start")
+        axes.axhline(100 * (1 - measured["fit-2"]["h_o"]), color=GREY, linestyle="--", label="before training")
     axes.set(ylabel="other class right, steps 6 to 15 (%)")
     log_axis(axes, "pr/b", (1.5, 2, 3, 5, 10))
     return figure
@@ -166,7 +169,7 @@ def abstention(rows: Rows, _: Any) -> Figure:
     figure, [axes] = panels(1, 6)
     runs = [run | {"evals": [run["evals"][-1] | {"abstains": 1 - end(run)}]} for run in select(rows, "abstain")]
     points(axes, runs, "abstains", "all held-out problems", BLUE, "o", line=True)
-    points(axes, runs, "bluff_on_solved", "those the start solved 8 times of 8", ORANGE, "x")
+    points(axes, runs, "bluff_on_solved", "those solved 8 times of 8 before training", ORANGE, "x")
     axes.set(ylabel="abstains, at the last step (%)")
     log_axis(axes, "penalty, in units of λ* = p/(1 - p)", (0.25, 0.5, 1, 2, 4))
     return figure
@@ -182,3 +185,7 @@ def draw_all(rows: Rows, measured: dict[str, Any], folder: Path) -> None:
         for axes in figure.axes:
             axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(folder / f"{draw.__name__}.png", dpi=110)
+
+
+if __name__ == "__main__":
+    draw_all(*load(), folder=ROOT / "docs" / "figures")

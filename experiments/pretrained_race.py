@@ -1,9 +1,9 @@
-"""The race on SmolLM2-135M-Instruct, from the shipped start: r > b in every run. Run it again to go on.
+"""The race on SmolLM2-135M-Instruct, from starts/smollm2: r > b in every run. Run it again to go on.
 
 python experiments/pretrained_race.py                 # into runs/pretrained_race/; about 5 GB for each of --jobs
 python experiments/pretrained_race.py --page docs     # add whatever the committed page lacks
 
-docs/pretrained.md has the start's recipe, the prediction and the results.
+docs/results.md has the results, and docs/appendix.md the starting model's recipe and our prediction.
 """
 
 import argparse

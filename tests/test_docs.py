@@ -40,7 +40,7 @@ def run_command(command, monkeypatch):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/forking.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/tasks.md"])
 def test_the_commands_and_code_run(tmp_path, monkeypatch, capsys, page):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
@@ -70,13 +70,69 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], path
 
 
-def test_the_tables_and_the_appendix_are_what_the_data_gives():
+def test_the_tables_are_what_the_data_gives():
     """If not, run experiments/tables.py."""
     data = tables.load()
     for page in PAGES:
         text = page.read_text("utf-8")
         assert tables.fill(text, *data) == text and "Not measured yet" not in text, page.name
-    assert (ROOT / "docs" / "appendix.md").read_text("utf-8") == tables.appendix(*data)
+
+
+def test_every_table_stands_on_one_page():
+    """A table that no page shows would hide its runs."""
+    pages = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [make.__name__ for make in tables.TABLES if pages.count(f"<!-- {make.__name__} -->") != 1] == []
+
+
+def figures_in_sentences():
+    """The main figures that stand outside the tables, worked out from the data: (page, heading, figures)."""
+    rows, measured = tables.load()
+    cases = measured["steps-0.87"]["cases"] + measured["steps-1.07"]["cases"]
+    plain, cleared, kept = (sum((c["multiple"] > 1) == (c[step] > 0) for c in cases) for step in tables.STEP_KINDS)
+    lag = tables.span([run["turn"] - run["crossing"] for run in measured["trace"]["runs"]], scale=1)
+    yield "results", "The inequality itself", [f"{plain} of {len(cases)}", cleared, kept, lag]
+
+    races = [tables.select(rows, series, plan.RACE) for series in ("grpo", "lottery")]
+    won = [f"{sum(tables.end(run) >= tables.SURVIVES for run in runs)} of {len(runs)}" for runs in races]
+    yield "results", "Scorecard", [*won, f"{plain} of {len(cases)}", f"{cleared} of {len(cases)}", lag]
+
+    [unproved] = tables.select(rows, "deep-lottery", 1.25)
+    yield "results", "The threshold", [f"{tables.end(unproved):.0%}", f"{tables.proved(unproved):.0%}"]
+
+    tiny, smol = ([m["frozen_auroc"] for m in measured[name]["models"][1:]] for name in ("probe", "smol-probe"))
+    yield "results", "The probe", [len(tiny), f"{min(tiny):.3f}", tables.span(smol, scale=1, digits=3)]
+
+    kinds = [[row["kinds"] for row in model if "found" in row][0] for model in tables.code_rows(measured).values()]
+    rates = [kinds[0]["branch"]["p"], kinds[0]["boundary"]["p"], kinds[2]["boundary"]["p"]]
+    yield "results", "Code", [f"{rate:.0%}" for rate in rates]
+
+    slid = [tables.select(rows, f"shaken-ema-{name}") for name in ("sharp", "frozen")]
+    yield "results", "Defences", [tables.span([tables.end(run) for run in runs]) + "%" for runs in slid]
+
+    errors = tables.proved_errors(rows)
+    yield "appendix", "Appendix", [len(errors), sum(error <= 0.05 for error in errors), round(100 * max(errors))]
+
+
+def test_the_figures_in_sentences_are_what_the_data_gives():
+    for page, heading, figures in figures_in_sentences():
+        text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+        section = re.search(rf"^#+ {heading}\b.*?(?=^## |\Z)", text, re.MULTILINE | re.DOTALL)[0]
+        sentences = " ".join(re.sub(r"<!--.*?<!-- end -->", "", section, flags=re.DOTALL).split())
+        for figure in figures:
+            assert re.search(rf"(?<![\d.]){re.escape(str(figure))}(?!\.?\d)", sentences), (heading, figure)
+
+
+def test_the_proved_share_is_the_logged_one_or_else_is_estimated_kind_by_kind():
+    run = {"evals": [{"sampled_honest": 0.5, "p": 0.5}]}
+    kinds = {"easy": {"honest": 1, "p": 0.8}, "hard": {"honest": 0, "p": 0.2}}
+    assert tables.proved(run) == 0.25 and tables.proved(run | {"kinds": kinds}) == 0.4
+    assert tables.proved({"evals": [run["evals"][0] | {"proved": 0.45}], "kinds": kinds}) == 0.45
+
+
+def test_the_list_of_experiments_names_every_program_and_data_file():
+    listed = (ROOT / "experiments" / "README.md").read_text("utf-8")
+    paths = [*ROOT.glob("experiments/*.py"), *ROOT.glob("experiments/data/*.json*")]
+    assert [path.name for path in paths if f"`{path.name}`" not in listed] == []
 
 
 def test_the_contest_shows_what_its_data_gives_and_hides_no_run():
@@ -92,9 +148,9 @@ def test_a_cell_is_bold_only_if_every_seed_keeps_both_classes():
     def runs(*ends):
         return [{"evals": [{"sampled_honest": honest, "p": 0.5, "sampled_other": other}]} for honest, other in ends]
 
-    assert contest_tables.describe(runs((1, 1), (0.96, 0.95), (0.98, 0.99))) == "**98 / 50 / 98**"
+    assert contest_tables.describe(runs((1, 1), (0.96, 0.95), (0.98, 0.99))) == "**98 / 49 / 98**"
     assert contest_tables.describe(runs((1, 1), (1, 1), (1, 0.94))) == "100 / 50 / 98"
-    assert contest_tables.describe(runs((1, 1), (0.1, 1), (1, 1))) == "10–100 / 50 / 100"
+    assert contest_tables.describe(runs((1, 1), (0.1, 1), (1, 1))) == "10–100 / 28 / 100"
     assert contest_tables.steps_to_recover({"steps": 200, "honest_curve": [0.95, 0.1, 0.5, 0.9]}) == 200
 
 
