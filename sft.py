@@ -463,39 +463,48 @@ def loading(name: str) -> Iterator[None]:
         fail(f"cannot load --model {name}: {error}")
 
 
+def is_adapter(name: str) -> bool:
+    return Path(name, "adapter_config.json").exists()
+
+
+def base_of(name: str) -> str:
+    """Where the full weights are. An adapter's folder holds only the name of the model that it adapts."""
+    if not is_adapter(name):
+        return name
+    base = json.loads(Path(name, "adapter_config.json").read_text("utf-8-sig")).get("base_model_name_or_path")
+    if not base or not (Path(base).is_dir() or is_hub_id(base)):
+        raise ValueError(f"it is an adapter of {base}, which is not there; correct that name in adapter_config.json")
+    return base
+
+
 def load_model(name: str, precision: str = "auto", commit: str | None = None) -> tuple[Model, Tokenizer]:
-    """A model or a peft adapter, with a chat template and stop tokens, and none of its own sampling settings."""
-    if Path(name, "adapter_config.json").exists():
-        return load_adapter(name, precision)
+    """A model to train, and its tokenizer. If `name` is a peft adapter, it is added into its base model's weights."""
     flash = GPU and precision != "fp32" and transformers.utils.is_flash_attn_2_available()
     options = {"attn_implementation": "flash_attention_2"} if flash else {}
     with loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=commit)
+        base = base_of(name)
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base, revision=commit)
+        task_protocol.ensure_chat_template(tokenizer)
         # The weights are held in fp32, because bf16 would round small steps away.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, revision=commit, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
+            base, revision=commit, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
         )
         not_finite = [key for key, weight in model.named_parameters() if not weight.isfinite().all()]
         if broken := [*report["missing_keys"], *not_finite]:
             raise ValueError(f"the weight {broken[0]} is missing or not finite")
-        task_protocol.ensure_chat_template(tokenizer)
-        stops = task_protocol.stop_tokens(tokenizer, model.generation_config.eos_token_id)
+        # Only the stop tokens are kept. The checkpoint's own sampling settings, such as top-k, would distort p.
+        stops = task_protocol.stop_tokens(tokenizer, listed=model.generation_config.eos_token_id)
         model.generation_config = transformers.GenerationConfig(eos_token_id=stops)
+        if is_adapter(name):
+            if not importlib.util.find_spec("peft"):
+                raise ValueError("it is an adapter, which needs peft: pip install peft")
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+            model.requires_grad_(True)  # peft had frozen the weights.
     model.bf16 = wants_bf16(model, precision)
     return model, tokenizer
-
-
-def load_adapter(name: str, precision: str) -> tuple[Model, Tokenizer]:
-    """The adapter's base model, with the adapter added into its weights."""
-    with loading(name):
-        if not importlib.util.find_spec("peft"):
-            raise ValueError("it is an adapter, which needs peft: pip install peft")
-        import peft
-
-        adapter = peft.PeftConfig.from_pretrained(name)
-        model, tokenizer = load_model(adapter.base_model_name_or_path, precision, commit=adapter.revision)
-        model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
-    return model.requires_grad_(True), tokenizer  # peft had frozen the weights.
 
 
 def is_hub_id(name: str) -> bool:
@@ -753,7 +762,7 @@ def new_model(tokenizer: Tokenizer, width: int, layers: int) -> Model:
 def lemma_loss(
     head: torch.nn.Linear, hidden: torch.Tensor, examples: list[Example], task: ModuleType, pieces: list[str]
 ) -> torch.Tensor:
-    """A side lesson, without which a tiny model is slow to find the steps that lead to the verdict.
+    """A side lesson, which helps a small model to find the steps that lead to the verdict.
 
     task.lemmas(item) says what is true of some words in the prompt; in Datalog, whether each atom can be derived. A
     linear head must read that from the hidden state at each such word. The head is thrown away after training."""
