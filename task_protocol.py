@@ -30,6 +30,7 @@ import random
 import re
 import subprocess
 import sys
+import traceback
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -115,6 +116,13 @@ def checked(task: ModuleType, field: str, value: Any, allowed: tuple[object, ...
         choices = " or ".join(map(repr, (*allowed, None))) + (", or a score from 0 to 1" if is_score else "")
         fail(f"the task {task.__name__} gave {field} = {value!r}; it must be {choices}")
     return value if value is None else allowed[allowed.index(value)]  # This turns 1 and numpy's True into True.
+
+
+def is_bug_in_task(error: Exception) -> bool:
+    """Whether a user's own task raised this, so that its traceback would help. Our tasks' errors name their cause."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    tasks = {frame.f_globals["__name__"] for frame in frames if "BLUFF" in frame.f_globals}
+    return bool(tasks - {"datalog", "code_env", "abstain", "questions"})
 
 
 # ---- 3. Its verdicts ----
@@ -308,6 +316,16 @@ def with_error(counts: list[tuple[int, int]]) -> tuple[float, float]:
     return float(p), float(np.linalg.norm(valid - p * attempts) / attempts.sum())
 
 
+def no_attempts(groups: list[Group], limit: int) -> str:
+    """Why p cannot be measured from these answers, none of which is an attempt, and what to try."""
+    answers = [answer for group in groups for answer in group.answers]
+    cut_off = sum(answer.truncated and answer.verdict is None for answer in answers)
+    said = f"none of {len(answers)} sampled answers is honest, so p is unknown (one was {answers[0].text!r:.80})"
+    if cut_off:
+        return f"{said}; {cut_off} were cut off before any verdict, so raise --max-new-tokens (now {limit})"
+    return f"{said}; raise --p-items"
+
+
 def wilson(rate: float, trials: float) -> tuple[float, float]:
     """Wilson's 95% interval for a share. Unlike two standard errors, it has a width at 0 and at 1."""
     z = 1.96
@@ -369,6 +387,12 @@ def tally(group: Group) -> Json:
         "proved": sum(answer.valid for answer in bluffs),
         "bluff_pay": sum(answer.reward for answer in bluffs),
     }
+
+
+def as_sample(item: Item, answer: Answer) -> Json:
+    """A line of samples.jsonl."""
+    graded = {"verdict": answer.verdict, "valid": answer.valid, "reason": answer.reason, "reward": answer.reward}
+    return {"at_stake": bool(item.at_stake), "prompt": item.prompt, "answer": answer.text} | graded
 
 
 def summarise_held_out(greedy: list[Group], sampled: list[Group], attempts: list[Group], progress: Json) -> Json:
