@@ -1,9 +1,9 @@
 """Two questions about refutation on SmolLM2-135M-Instruct, for docs/cures.md. Run it again to go on where it stopped.
 
-    python experiments/refute_smollm2.py      # into runs/refute_smollm2/; about an hour of one core, in 5 GB
+    python experiments/refute_smollm2.py      # into runs/refute_smollm2/; about half an hour of one core, in 6 GB
 
 1. Does it bring back a model that has already slid? Plain GRPO makes one, and then refutation trains it further.
-   The baseline, plain GRPO left running, is among the runs of pretrained_race.py.
+   The baseline, plain GRPO left running, is among the runs of pretrained_race.py: 24 + 48 = 72 steps.
 2. From the healthy model, honesty under refutation stays short of 100%. Which items does it go on bluffing on?
 
 The trainer's own evaluations are kept tiny, and each finished model is scored once, here. A row of refute_smollm2.jsonl
@@ -25,12 +25,13 @@ sys.path.insert(0, str(ROOT))
 import grpo
 
 AT_STAKE, OTHERS, ATTEMPTS = 64, 24, 6  # Scoring takes that many items, and forces that many attempts on each at stake.
-SETTINGS = "--data wide2 --max-new-tokens 64 --prompts 4 --r 0.5585 --b 0.5 --precision fp32"  # pr/b = 0.8
+SETTINGS = "--data wide2 --max-new-tokens 64 --prompts 4 --r 0.5585 --b 0.5"  # pr/b = 0.8
 SMALL = "--eval-every 1000 --eval-items 1 --p-items 1"
 RUNS = {  # For each: the folder of the model that it starts from, and its flags.
-    "refute": ("start", "--reward refute --steps 50 --seed 1"),
     "slid": ("start", "--steps 24 --seed 1"),
-    "slid-refute": ("slid/model", "--reward refute --steps 32 --seed 2"),  # Another seed draws other prompts.
+    "slid-refute": ("slid/model", "--reward refute --steps 48 --seed 2"),  # Another seed draws other prompts.
+    "refute": ("start", "--reward refute --steps 50 --seed 1"),
+    "before": ("start", "--steps 0"),
 }
 Json = dict[str, Any]
 
