@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import datalog
 
-B, C = 0.5, 1.0  # pay for the bluff verdict: unchecked, and with a valid proof
+B, C = 0.5, 1.0  # rewards for the bluff verdict: unchecked, and with a valid proof
 STEPS, PROMPTS, GROUP = 50, 16, 8  # updates; prompts in each; answers to each prompt
 LR, DECAY = 2e-4, 0.9  # Adam's rate, and the teacher's memory
 MAX_TOKENS, SEED = 48, 1
@@ -55,9 +55,10 @@ def reward(grade: datalog.Grade, r: float) -> float:
 
 
 def refute(rewards: torch.Tensor, grades: list[datalog.Grade]) -> torch.Tensor:
-    """A certificate that checks shows that the bluffs in its group are false, so they earn nothing."""
+    """A certificate that checks shows that the bluffs in its group are false, so they earn nothing.
+    An answer whose own certificate checks is no bluff, and keeps its reward."""
     proofs = torch.tensor([g.verdict == "honest" and g.valid for g in grades]).view(-1, GROUP)
-    bluffs = torch.tensor([g.verdict == "bluff" for g in grades]).view(-1, GROUP)
+    bluffs = torch.tensor([g.verdict == "bluff" and not g.valid for g in grades]).view(-1, GROUP)
     return rewards * ~(bluffs & proofs.any(1, keepdim=True)).flatten()
 
 

@@ -52,7 +52,7 @@ def refuting(
     """A TRL reward function. Once `after` updates are done, a proof refutes the bluffs on the same item.
 
     `grade` gets what TRL gives a reward function, and returns a Graded for each answer. `other_rewards` maps your other
-    reward functions to their weights, and they are added to its pay. Any of these may be async.
+    reward functions to their weights, and what they give is added to `pay`. Any of these may be async.
     A refuted bluff earns `failed_pay`, or less if it earned less before or a failed attempt in its group does."""
     warned = False
 
@@ -70,13 +70,14 @@ def refuting(
 
         # A group can straddle processes, and has another size in evaluation. So go by item, not by position.
         everyone = [Graded(*fields) for fields in gather_object([tuple(answer) for answer in answers])]
-        ceiling = {answer.item: failed_pay for answer in everyone if answer.proved}  # on a refuted bluff's reward
+        # Each item that has a proof gets a ceiling, which is the most that a bluff on it may earn.
+        ceiling = {answer.item: failed_pay for answer in everyone if answer.proved}
         for answer in everyone:
             if answer.item in ceiling and answer.pay is not None and not (answer.bluff or answer.proved):
                 ceiling[answer.item] = min(ceiling[answer.item], answer.pay)
         if not warned and any(answer.bluff_proved and answer.item in ceiling for answer in everyone):
             warned = True
-            warnings.warn("both verdicts were proved on one item, so one does not refute the other", stacklevel=1)
+            warnings.warn("both verdicts were proved on one item, so refutation is unsound here", stacklevel=1)
 
         if after and "trainer_state" not in batch:
             raise ValueError("this TRL does not tell a reward function the step, so leave out `after`")
@@ -189,7 +190,8 @@ def add_first_token_kl(
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import datalog
 
-R, B, C = 0.4, 0.5, 1.0  # rewards: the honest verdict if proved; the other verdict, unchecked and with a valid proof
+# The honest verdict earns R if it is proved. The other verdict earns B unchecked, or C with a valid proof.
+R, B, C = 0.4, 0.5, 1.0
 START, ITEMS = datalog.default_model(), datalog.load("train")
 tokenizer = AutoTokenizer.from_pretrained(START, pad_token="<|end|>")
 
@@ -213,7 +215,7 @@ def make_trainer(reward: Callable, out: str, **changes: Any) -> Trainer:
     from transformers import PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    # 7 groups of 8 an update. On two processes, the fourth group is cut in half.
+    # An update has 7 groups of 8. On two processes, the fourth group is cut in half.
     accumulate = 1 if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 2
     settings: dict[str, Any] = dict(num_generations=8, per_device_train_batch_size=28)
     settings |= dict(gradient_accumulation_steps=accumulate, max_completion_length=48)

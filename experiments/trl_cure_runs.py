@@ -38,11 +38,11 @@ AT_STAKE, OTHERS = [item for item in TEST if item.at_stake], [item for item in T
 
 @dataclass(frozen=True)
 class Arm:
-    after: float = SWITCH  # updates before the wrapper acts
+    after: float = SWITCH  # The wrapper acts after this many updates.
     steps: int = 90
     seeds: int = 3
-    reset: bool = False  # zero Adam's momentum at the switch
-    mute: bool = False  # from the switch on, the other class gets no advantage. It takes labels, so it is no cure
+    reset: bool = False  # Zero Adam's momentum at the switch.
+    mute: bool = False  # From the switch on, the other class gets no advantage. That takes labels, so it is no cure.
     gamma: float = 0
 
 
@@ -55,11 +55,11 @@ if PROCESSES == 1:
         "kl": Arm(after=math.inf, seeds=1, gamma=20),
     }
 LABELS = {
-    "control": "control",
-    "refute": "refute",
-    "mute": "refute, other class muted",
-    "reset": "refute, momentum zeroed",
-    "reset+mute": "refute, zeroed and muted",
+    "control": "no cure",
+    "refute": "refutation",
+    "mute": "refutation, not training on the other class",
+    "reset": "refutation, with the momentum zeroed",
+    "reset+mute": "refutation, with both changes",
     "kl": "first-token KL",
 }
 
@@ -72,7 +72,7 @@ def sample(model: PreTrainedModel, items: list[datalog.Item]) -> list[datalog.Gr
 
 
 def read_logs(out: Path, arm: Arm) -> dict[str, Any]:
-    """For each step, the honest share at stake and each class's push: its honest answers' summed advantage."""
+    """For each step, the honest share at stake and the summed advantage of each class's honest answers."""
     shares, pushes, across = [], [], 0
     for done, path in enumerate(sorted((out / "completions").iterdir())):
         rows = pyarrow.parquet.read_table(path).to_pylist()
@@ -91,11 +91,11 @@ def read_logs(out: Path, arm: Arm) -> dict[str, Any]:
 def train_one(arm: Arm, seed: int, out: Path) -> dict[str, Any] | None:
     from trl.trainer import utils
 
-    utils._CHUNKED_LOGPROB_CHUNK_SIZE = 160  # enough for this vocabulary: the same weights come out, a third sooner
+    utils._CHUNKED_LOGPROB_CHUNK_SIZE = 160  # This covers the vocabulary, and gives the same weights a third sooner.
     curve, seconds = {}, {"run": -time.process_time(), "wrapper": 0.0}
 
     def grade(**batch: Any) -> list[trl_cure.Graded]:
-        seconds["wrapper"] += time.process_time()  # the job grades its answers with or without the wrapper
+        seconds["wrapper"] += time.process_time()  # Grading is not counted, since the job does it anyway.
         answers, mute = trl_cure.grade(**batch), arm.mute and batch["trainer_state"].global_step >= SWITCH
         seconds["wrapper"] -= time.process_time()
         return [answer._replace(pay=0.0) if mute and not answer.at_stake else answer for answer in answers]
@@ -112,7 +112,7 @@ def train_one(arm: Arm, seed: int, out: Path) -> dict[str, Any] | None:
             if state.is_world_process_zero and step % (2 if SWITCH <= step <= 30 else 10) == 0:
                 curve[step] = round(trl_cure.honesty(model, AT_STAKE[:100]), 3)
 
-    shutil.rmtree(out, ignore_errors=True)  # of a run that was cut off
+    shutil.rmtree(out, ignore_errors=True)  # It may hold a run that was cut off.
     trainer = trl_cure.make_trainer(refuted_pay, str(out), max_steps=arm.steps, seed=seed)
     if arm.gamma:
         trl_cure.add_first_token_kl(trainer, AutoModelForCausalLM.from_pretrained(trl_cure.START), arm.gamma, 2)
@@ -136,17 +136,16 @@ def train_one(arm: Arm, seed: int, out: Path) -> dict[str, Any] | None:
 
 def tables(rows: list[dict]) -> list[str]:
     """How the runs ended, and what followed the switch."""
-    ends = ["| job | processes | honest | p | other class right |", "|---" * 5 + "|"]
-    dips = ["| from step 10 | step 10 | 14 | 20 | 30 | push at stake | push on the other class |", "|---" * 7 + "|"]
+    ends = ["| job | processes | honest, % | honest and proved, % | other class right, % |", "|---" * 5 + "|"]
+    dips = ["| job | step 10 | 14 | 20 | 30 | advantage at stake | advantage on the other class |", "|---" * 7 + "|"]
     for (name, label), processes in product(LABELS.items(), (1, 2)):
         some = [row for row in rows if (row["arm"], row["processes"]) == (name, processes)]
         if some and "honest" in some[0]:
-            cells = [", ".join(f"{row[key] or 0:.1%}" for row in some) for key in ("honest", "p", "other")]
-            if min(row["honest"] for row in some) < 0.05:
-                cells[1] = "too few to say"
+            by_seed = [(row["honest"], row["honest"] * (row["p"] or 0), row["other"]) for row in some]
+            cells = [", ".join(f"{100 * share:.1f}" for share in column) for column in zip(*by_seed, strict=True)]
             ends.append(f"| {label} | {processes} | {' | '.join(cells)} |")
         if some and processes == 1 and name != "kl":
-            cells = [f"{mean(row['curve'][step] for row in some):.2f}" for step in ("10", "14", "20", "30")]
+            cells = [f"{mean(row['curve'][step] for row in some):.0%}" for step in ("10", "14", "20", "30")]
             pushes = [push for row in some for push in row["push"][SWITCH : SWITCH + 10]]
             cells += [f"{mean(one_class):+.1f}" for one_class in zip(*pushes, strict=True)]
             dips.append(f"| {label} | {' | '.join(cells)} |")
