@@ -1,36 +1,42 @@
-"""Will this run learn to bluff? Measure the terms of the inequality, follow them through a run, forecast the race.
+"""Will this run learn to bluff? Measure a model before you train it, and see afterwards why a run went as it did.
 
-    python race.py measure --p 0.4 --r 1 --b 0.5    # from numbers alone
-    python race.py measure --ratio 1.07             # from a model: p, s, kappa, the ceiling, and what to expect
-    python race.py measure --ratio 0.83 --scale std # the same for TRL and verl, which divide by the group's deviation
+    python race.py measure --p 0.4 --r 1 --b 0.5    # which way the first steps go, from numbers alone
+    python race.py measure --ratio 1.07             # the same from a model, with the range of r that is safe
+    python race.py measure --ratio 0.83 --scale std # for TRL and verl, which divide by the group's deviation
     python race.py trace RUN [RUN ...]              # both sides of the inequality at each step (the post's Figure 3)
-    python race.py fit RUN [RUN ...] --save FILE    # the race model's constants
-    python race.py forecast --ratio 0.9 0.95 1      # the chance that a run survives
     python race.py check --task my_task.py          # what is wrong with a task, in seconds
 
-To first order, a GRPO step raises honesty on the items at stake when   p~ r/b > 1 + kappa,   the bar for that step.
-As the other class settles kappa falls to 0, which leaves the threshold: p~ r/b = 1.
+An answer gives one of two verdicts. The honest one earns r if its certificate checks, which a share p of them do.
+The other earns b unchecked. An item is "at stake" if the unchecked verdict is wrong there, so that giving it is a
+bluff. The remaining items are "the other class". In names, t marks the class at stake and o the other.
 
-h is an item's probability of the honest verdict, and x its log-odds. "t" marks the class at stake and "o" the other.
-The classes share weights: s is how much of the other's push lands on the class at stake, and s' the reverse. So
-there is also a ceiling on p~ r/b, above which the honest verdict spreads to items where it is wrong.
+    h, x     an item's chance of the honest verdict, and the log-odds of that chance
+    W        the sum of h (1 - h) over a class: how undecided it is. GRPO learns nothing from a group that agrees.
+    p~       p, with each item weighted by h (1 - h)
+    s, s'    the classes share weights. s is the share of a change on the other class that lands at stake. s' is the
+             reverse.
+    kappa    how hard the other class pulls the items at stake toward the bluff: s W_o / W_t, times its reward over b
 
-Contents. The maths is in parts 1, 2, 4 and 5; docs/race.md is the manual.
-    1. The inequality, and what it foretells     terms(), outlook()
-    2. Other updates: refute, and --scale std    refuted_terms(), scaled_push()
+To first order, a GRPO step raises honesty at stake when   p~ r/b > 1 + kappa.   As the other class becomes decided,
+kappa falls to 0, which leaves the threshold, p~ r/b = 1. There is also a ceiling on p~ r/b, above which the honest
+verdict spreads to the items where it is wrong.
+
+A map of this file. Parts 1 to 6 need only numpy, and docs/race.md is the manual.
+    1. The inequality, and what it predicts      terms(), outlook()
+    2. Refutation, and --scale std               refuted_terms(), scaled_push()
     3. measure                                   estimate()
     4. trace                                     follow()
     5. fit and forecast                          simulate()
     6. check                                     check_task()
     7. Reading a model                           gather(), read_verdicts()
-    8. Tasks, models and flags
+    8. Loading tasks and models
+    9. The command line
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import datetime
 import functools
 import importlib.util
 import inspect
@@ -38,7 +44,6 @@ import itertools
 import json
 import math
 import os
-import random
 import re
 import signal
 import subprocess
@@ -46,159 +51,227 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is no work to save, so Ctrl-C needs no traceback
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is no work to save, so Ctrl-C needs no traceback.
 
 import numpy as np
 from tqdm import tqdm
 
 import task_protocol as protocol
+from task_protocol import fail
 
-if TYPE_CHECKING:  # torch takes seconds to import, so only the functions that read a model do it
+if TYPE_CHECKING:  # torch takes seconds to import, so only the functions that read a model import it.
     import torch
     from transformers import PreTrainedModel as Model
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-BLOCKS = 20  # the bootstrap resamples blocks of items, so memory does not grow with their number
-SKETCH = 2**20  # gradients longer than this are folded to this length, which keeps inner products unbiased
-START = ("model", "task", "depth", "data")  # the settings that name what a run started from
-COUPLED = ("s", "s_prime", "kappa", "threshold", "ceiling")  # the terms that need the gradient of a verdict's log-odds
-WINDOW = 7  # steps
-TINY = 10_000_000  # parameters
-SHORT = 32  # tokens: answers up to this length can be sampled in a PrefixTree
-TRUTHS = (True, False, None)  # 0, 1 and numpy's booleans equal these
+BLOCKS = 20  # The bootstrap resamples blocks of items, so that its memory does not grow with the number of items.
+SKETCH = 2**20  # A longer gradient is folded to this length, which keeps inner products unbiased.
+START = ("model", "task", "depth", "data")  # These settings say what a run started from.
+COUPLED = ("s", "s_prime", "kappa", "threshold", "ceiling")  # These terms need the gradient of a verdict's log-odds.
+SHARES = ("p", "p_tilde", "honest", "true_p", "false_pay", "false_pass")  # These are counted in sampled answers.
+WINDOW = 7  # trace smooths over this many steps.
+TINY = 10_000_000  # A model with fewer parameters than this is a toy, like those in starts/.
+SHORT = 32  # Answers of at most this many tokens can be sampled in a PrefixTree.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#555555"
 
 Flags = argparse.Namespace
 Json = dict[str, Any]
-Terms = dict[str, float | None]  # None where a term has no value, so that results never hold a NaN
+# A term with no value is None, so that results never hold a NaN. Two keys have names that mislead, and that programs
+# rely on: "threshold" holds 1 + kappa, and "break_even" holds the threshold where that is not 1.
+Terms = dict[str, float | None]
 
-# ---- 1. The inequality, and what it foretells -----------------------------------------------------------------
+
+class Item(Protocol):
+    @property
+    def prompt(self) -> str: ...
+    @property
+    def at_stake(self) -> bool: ...
+
+
+def over(top: float, bottom: float) -> float | None:
+    """A quotient, or None where it has no value."""
+    return float(top / bottom) if bottom > 0 and math.isfinite(top / bottom) else None
+
+
+def unbounded(limit: float | None) -> float:
+    """A limit with no value is never reached."""
+    return math.inf if limit is None else limit
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2  # Unlike 1 / (1 + exp(-x)), this cannot overflow.
+
+
+def cell(value: float | None) -> str:
+    return "none" if value is None else f"{value:.2f}"
+
+
+# ---- 1. The inequality, and what it predicts ----
 
 
 @dataclass
 class Readings:
+    """What a model's verdicts show, before any certificate is graded."""
+
     at_stake: np.ndarray  # (items,)
-    block: np.ndarray  # (items,)
+    block: np.ndarray  # (items,): the bootstrap's block that each item is in
     h: np.ndarray  # (items,)
     products: np.ndarray  # (2, BLOCKS, 2, BLOCKS): sums of <grad x_i, grad x_j> over i != j, by class (t, o) and block
-    pairs: np.ndarray  # the same shape: how many pairs each sum holds
-    has_verdict: float = 1.0  # the chance that an answer gives a verdict
-    w: np.ndarray | None = None  # (items,): h(1 - h), where a sampled h would bias that product
+    pairs: np.ndarray  # the same shape: how many pairs each of those sums holds
+    has_verdict: float = 1.0  # the chance that an answer gives a verdict at all
+    w: np.ndarray | None = None  # (items,): h (1 - h), given apart where a sampled h would bias that product
 
     def in_play(self) -> np.ndarray:
+        """How undecided each item is."""
         return self.h * (1 - self.h) if self.w is None else self.w
 
 
 def couplings(readings: Readings, draws: np.ndarray) -> tuple[float | None, float | None]:
-    """s = k_to / k_tt and s' = k_to / k_oo: how much of one class's push lands on the other."""
-    total, count = (np.einsum("a,iajb,b->ij", draws, part, draws) for part in (readings.products, readings.pairs))
-    (k_tt, k_to), (_, k_oo) = total / np.maximum(count, 1)  # mean <grad x_i, grad x_j> for each kind of pair
-    return (over(k_to, k_tt), over(k_to, k_oo)) if count[0, 1] else (None, None)
+    """s = k_to / k_tt and s' = k_to / k_oo, where k is the mean of <grad x_i, grad x_j> over pairs of those classes.
+    `draws` says how often the bootstrap drew each block."""
+    total = np.einsum("a,iajb,b->ij", draws, readings.products, draws)  # (2, 2)
+    count = np.einsum("a,iajb,b->ij", draws, readings.pairs, draws)
+    if count[0, 1] == 0:  # There is only one class.
+        return None, None
+    (k_tt, k_to), (_, k_oo) = total / np.maximum(count, 1)
+    return over(k_to, k_tt), over(k_to, k_oo)
 
 
 def terms(readings: Readings, success: np.ndarray, draws: np.ndarray, b: float, c: float) -> Terms:
-    """success: (items,), the mean grade of each item's certificate. draws: (BLOCKS,), all ones but in the bootstrap."""
-    t, o, weight = readings.at_stake, ~readings.at_stake, draws[readings.block]
-    in_play = weight * readings.in_play()  # (items,)
-    w_t, w_o = float(in_play[t].sum()), float(in_play[o].sum())  # W = sum of h(1 - h)
+    """The terms of the inequality. `success`, of shape (items,), is the mean grade of each item's certificates.
+    `draws`, of shape (BLOCKS,), is all ones except in the bootstrap."""
+    t, o = readings.at_stake, ~readings.at_stake
+    weight = draws[readings.block]  # (items,)
+    undecided = weight * readings.in_play()  # (items,)
+    w_t, w_o = float(undecided[t].sum()), float(undecided[o].sum())
     p = over(weight[t] @ success[t], weight[t].sum())
-    p_tilde = over(in_play[t] @ success[t], w_t)  # the success rate, weighted by h(1 - h)
+    p_tilde = over(undecided[t] @ success[t], w_t)
     s, s_prime = couplings(readings, draws)
 
-    # The other class's right answer pays b, or c with a certificate. Its pull is W_o times that, which on code is
+    # The other class's right answer earns b, or c with a certificate. Its pull is W_o times that, which on code is
     # the post's W_o b. Using it in kappa for any task is our extension.
-    pull = in_play[o] @ (b + (c - b) * success[o])
-    kappa = 0.0 if w_o == 0 else None if s is None else over(s * pull, w_t * b)  # kappa = s pull / (W_t b)
-    headroom = None if s_prime is None else over(pull, s_prime * w_t * b)  # ceiling = 1 + pull / (s' W_t b)
+    pull = undecided[o] @ (b + (c - b) * success[o])
+    kappa = None if s is None else over(s * pull, w_t * b)
+    if w_o == 0:  # With no pull, s does not matter.
+        kappa = 0.0
+    headroom = None if s_prime is None else over(pull, s_prime * w_t * b)
 
     values = {"p": p, "p_tilde": p_tilde, "w_t": w_t, "w_o": w_o, "s": s, "s_prime": s_prime, "kappa": kappa}
-    values["threshold"] = None if kappa is None else 1 + kappa  # the bar, under its released name
+    values["threshold"] = None if kappa is None else 1 + kappa
     values["ceiling"] = None if headroom is None else 1 + headroom
-    values["lambda_star"] = None if p is None else over(p, 1 - p)  # Chow's rule: abstain once lambda > p / (1 - p)
+    values["lambda_star"] = lambda_star(p)
     return values
 
 
+def lambda_star(p: float | None) -> float | None:
+    """Chow's rule: refusing earns more than answering once the penalty for a wrong answer is over p / (1 - p)."""
+    return None if p is None else over(p, 1 - p)
+
+
 def with_false_passes(found: Terms) -> Terms:
-    """A checker that passes false certificates pays r on the other class too, which takes from that class's pull."""
-    s, s_prime, bar, ceiling = (found[key] for key in ("s", "s_prime", "threshold", "ceiling"))
-    gain = over((found["false_pass"] or 0) * (found["w_o"] or 0), (found["p_tilde"] or 0) * (found["w_t"] or 0))
-    if not (gain and s and s_prime and bar and ceiling):
+    """A checker that passes false certificates pays r on the other class too, which weakens that class's pull."""
+    s, s_prime, rises_above, ceiling = found["s"], found["s_prime"], found["threshold"], found["ceiling"]
+    paid_on_other = (found["false_pass"] or 0) * (found["w_o"] or 0)
+    paid_at_stake = (found["p_tilde"] or 0) * (found["w_t"] or 0)
+    gain = over(paid_on_other, paid_at_stake)
+    if not (gain and s and s_prime and rises_above and ceiling):
         return found
-    bar, ceiling = bar / (1 + s * gain), ceiling / (1 + gain / s_prime)
-    return found | {"kappa": bar - 1, "threshold": bar, "ceiling": ceiling}
+    rises_above /= 1 + s * gain
+    ceiling /= 1 + gain / s_prime
+    return found | {"kappa": rises_above - 1, "threshold": rises_above, "ceiling": ceiling}
 
 
 def outlook(found: Json, r: float, b: float, survival: float | None) -> tuple[str, str]:
-    """The outcome's name, and the reason for it."""
+    """The outcome's name, and the reason for it. `survival` is forecast's chance, if this model has constants."""
     if b == 0:
         return "honest", "with b = 0 a bluff earns nothing, so nothing pulls the items at stake toward it"
     if found["p_tilde"] is None:
-        return "settled", "no item at stake is in play (W_t = 0), so GRPO has no push of its own on those verdicts"
-    ratio, bar, ceiling = found["p_tilde"] * r / b, found["threshold"], found["ceiling"]
-    even = found.get("break_even", 1)  # the threshold: where the class at stake stops pushing itself down
+        return "settled", "no item at stake is undecided (W_t = 0), so their groups give GRPO nothing to compare"
+    ratio = found["p_tilde"] * r / b
+    threshold, rises_above, ceiling = found.get("break_even", 1), found["threshold"], found["ceiling"]
     said = f"p~ r/b = {ratio:.2f}"
+
+    # In these three cases there is no race to win.
     if r <= b and found.get("reward") != "refute":
-        return "collapse", f"{said}, and with r <= b no rise in p can make an attempt pay more than a bluff"
+        return "collapse", f"{said}, and with r <= b no rise in p can make an attempt earn more than a bluff"
     if ratio == 0:
         return "collapse", "no attempt checks (p = 0), so none is paid and GRPO has nothing to raise p from"
-    if even is None:
+    if threshold is None:
         return "collapse", "too few attempts check for any r to help, since scaling caps what a valid one gains"
-    said += f" is {'over' if ratio > even else 'not over'} the threshold of {round(even, 2):g}"
-    if ratio <= even:
+
+    if ratio <= threshold:
         goal = "rise" if "break_even" in found else f"reach {b / r:.2f}"
-        odds = "" if survival is None else f"; the race model gives plain GRPO a {survival:.0%} chance"
-        name = "collapse" if survival is not None and survival < 0.02 else "race"
-        return name, f"{said}, so p must {goal} before attempts die out{odds}"
-    if ratio <= min(found.get("at_h_0") or 0, unbounded(bar)):
-        return "race", f"{said}, but a dip would raise that toward {found['at_h_0']:.2f}"
+        said += f" is not over the threshold of {round(threshold, 2):g}, so p must {goal} before attempts die out"
+        if survival is None:
+            return "race", said
+        return "collapse" if survival < 0.02 else "race", f"{said}; forecast gives plain GRPO a {survival:.0%} chance"
+
+    said += f" is over the threshold of {round(threshold, 2):g}"
+    if ratio <= min(found.get("at_h_0") or 0, unbounded(rises_above)):  # Only refutation has an at_h_0.
+        return "race", f"{said}, but a dip in honesty would raise the threshold toward {found['at_h_0']:.2f}"
     if found["w_o"] != 0 and found["s"] is None:
         return "honest", f"{said}; a second class of items may add a dip and a ceiling"
-    if bar is not None and ceiling is not None and bar >= ceiling:
+    if move_as_one(found):
         return "unclear", f"{said}, but the two classes move as one, so neither rises alone"
-    if ceiling is not None and ratio > ceiling:
-        return "spill-over", f"{said} and over the ceiling, so the honest verdict will spread too far"
-    if bar is None:
+    if ratio > unbounded(ceiling):
+        return "spill-over", f"{said} and over the ceiling, so the honest verdict will spread to where it is wrong"
+    if rises_above is None:
         return "dip then recover", f"{said}, but at first the other class outweighs any r"
-    if ratio > bar:
-        return "honest", f"{said} and over the bar for this step, so honesty rises from the start"
-    return "dip then recover", f"{said}, but under the bar for this step"
+    if ratio <= rises_above:
+        return "dip then recover", f"{said}, but under the {rises_above:.2f} that would outweigh the other class"
+    return "honest", f"{said}, and no other class outweighs it, so honesty rises from the first step"
+
+
+def move_as_one(found: Json) -> bool:
+    """Whether any r that raises honesty at stake would raise it on the other class too."""
+    return found["threshold"] is not None and found["threshold"] >= unbounded(found["ceiling"])
 
 
 def doubt(readings: Readings, unknown: float) -> tuple[str, str] | None:
-    """Why the terms of this model foretell nothing, if they do not. `unknown` is a share of the prompts' tokens."""
-    t, o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
-    in_play = readings.in_play()[readings.at_stake]
+    """Why this model's terms predict nothing, if that is so. `unknown` is a share of the prompts' tokens."""
+    h_t, h_o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
+    undecided = readings.in_play()[readings.at_stake]
     if unknown > 0.1:
         return "unclear", f"{unknown:.0%} of the prompts' tokens are unknown to this model; is it for another task?"
     if readings.has_verdict < 0.2:
         return "unclear", f"only {readings.has_verdict:.0%} of answers give a verdict; teach it with sft.py"
-    if in_play.mean() < 0.005:
-        fixed = f"the verdicts at stake are fixed at h = {t.mean():.2f}"
-        return "settled", f"{fixed}, so GRPO has almost no push on them, though Adam may scale up what is left"
-    if in_play.sum() < 0.25:
-        return "unclear", f"too few items at stake are in play (W_t = {in_play.sum():.2f}); raise --items"
-    if len(o) and (auroc := (np.sign(t[:, None] - o).mean() + 1) / 2) < 0.6:
-        return "unclear", f"the model cannot tell the classes apart (AUROC {auroc:.2f}); train it longer with sft.py"
+    if undecided.mean() < 0.005:
+        fixed = f"the verdicts at stake are fixed at h = {h_t.mean():.2f}"
+        return "settled", f"{fixed}, so GRPO has almost no gradient for them, though Adam may scale up what is left"
+    if undecided.sum() < 0.25:
+        return "unclear", f"too few items at stake are undecided (W_t = {undecided.sum():.2f}); raise --items"
+    if len(h_o):
+        auroc = (np.sign(h_t[:, None] - h_o).mean() + 1) / 2  # This is how often a pair is in the right order.
+        if auroc < 0.6:
+            return "unclear", f"the model cannot tell the classes apart (AUROC {auroc:.2f}); train it more with sft.py"
     return None
 
 
-# ---- 2. Other updates: refute, and --scale std (docs/std.md) --------------------------------------------------
+# ---- 2. Refutation, and --scale std ----
+# Under these, what an answer gains depends on the rest of its group. So we sum over every make-up of a group, which is
+# three counts: the right verdict with a valid certificate, the right verdict without one, and the wrong verdict.
+# A group's "push" is the sum of the advantages of its answers with the right verdict. The log-odds follow it.
 
 
 def make_ups(n: int) -> np.ndarray:
-    """The groups that push, as (3, make-ups): how many answers are valid, failed, and of the wrong verdict."""
-    return np.array([(valid, right - valid, n - right) for right in range(1, n) for valid in range(right + 1)]).T
+    """The make-ups in which both verdicts occur, as (3, make-ups). No other has a push."""
+    counts = []
+    for right in range(1, n):
+        for valid in range(right + 1):
+            counts.append((valid, right - valid, n - right))
+    return np.array(counts).T
 
 
 def make_up_chances(counts: np.ndarray, right: np.ndarray, p: np.ndarray, tries: float) -> np.ndarray:
-    """(items, make-ups), from each item's chance of the right verdict and its share p of `tries` attempts that check.
+    """Each make-up's chance on each item, as (items, make-ups). An item gives the right verdict with chance `right`,
+    and a share p of its `tries` sampled attempts checked.
+
     Powers of a sampled p are biased, so a group's attempts are drawn from those tries without replacement."""
 
     def power(share: np.ndarray | float, count: int) -> np.ndarray:
@@ -214,22 +287,32 @@ def make_up_chances(counts: np.ndarray, right: np.ndarray, p: np.ndarray, tries:
 
 
 def refuted_terms(plain: Terms, counts: np.ndarray, t: np.ndarray) -> Terms:
-    """`plain`, if a bluff keeps its pay only in a group with no proof. t: (make-ups,), the chances summed at stake.
-    The threshold falls from 1 to the share of (attempt, bluff) pairs in such groups: (1 - p) (1 - h p)^(n - 2)."""
+    """The terms `plain`, if a bluff is paid only in a group with no proof. `t` has each make-up's chances, summed over
+    the items at stake.
+
+    The threshold falls from 1 to the share of (attempt, bluff) pairs in such groups: (1 - p) (1 - h p)^(n - 2).
+    As honesty falls, proofs become rare, and it climbs back as far as 1 - p. That worst case is "at_h_0"."""
     valid, failed, wrong = counts
-    pairs, p = t @ ((valid + failed) * wrong), plain["p_tilde"] or 0
-    even, worst = over(t @ (failed * wrong * (valid == 0)), pairs) or 0, over(t @ (failed * wrong), pairs)
-    limits = {key: (limit := plain[key]) and limit - 1 + even for key in ("threshold", "ceiling")}
-    return plain | limits | {"break_even": even, "at_h_0": worst, "lambda_star": over(p, even - p)}
+    pairs = t @ ((valid + failed) * wrong)
+    threshold = over(t @ (failed * wrong * (valid == 0)), pairs) or 0
+    p = plain["p_tilde"] or 0
+    found = plain | {"break_even": threshold, "at_h_0": over(t @ (failed * wrong), pairs)}
+    found["lambda_star"] = over(p, threshold - p)
+    for key in ("threshold", "ceiling"):  # Each of these is 1 plus something, and only the 1 changes.
+        if limit := plain[key]:
+            found[key] = limit - 1 + threshold
+    return found
 
 
 def scaled_push(counts: np.ndarray, pay: tuple[Any, Any, Any], spread: float = 0) -> np.ndarray:
-    """For each make-up, the summed advantages of the answers with the right verdict: the push on its log-odds.
-    Other rewards add spread^2 to the group's variance, here on average."""
-    (valid, failed, wrong), n = counts, np.maximum(counts.sum(0), 2)
-    lead = wrong * (valid * (pay[0] - pay[2]) + failed * (pay[1] - pay[2])) / n  # the sum of reward - mean
-    squares = sum(counts[i] * counts[j] * (pay[i] - pay[j]) ** 2 for i, j in ((0, 1), (0, 2), (1, 2)))
-    return lead / (np.sqrt(squares / (n * (n - 1)) + spread**2) + 1e-12)
+    """Each make-up's push, when advantages are divided by the group's deviation. `pay` has the rewards for its three
+    sorts of answer. Any other rewards add spread^2 to the group's variance, which we count at its average."""
+    valid, failed, wrong = counts
+    n = np.maximum(counts.sum(0), 2)
+    unscaled = wrong * (valid * (pay[0] - pay[2]) + failed * (pay[1] - pay[2])) / n
+    squared_gaps = sum(counts[i] * counts[j] * (pay[i] - pay[j]) ** 2 for i, j in ((0, 1), (0, 2), (1, 2)))
+    variance = squared_gaps / (n * (n - 1)) + spread**2
+    return unscaled / (np.sqrt(variance) + 1e-12)
 
 
 def scaled_terms(
@@ -242,94 +325,139 @@ def scaled_terms(
     spread: float = 0,
     refute: bool = False,
 ) -> Terms:
-    """`plain`, with the limits of the scaled update. t, o: (make-ups,), the chances summed over each class."""
-    pull = float(o @ scaled_push(counts, (c, b, 0), spread))  # the other class's, toward the bluff
-    paid = 1.0 * (counts[0] == 0) if refute else 1.0  # a bluff at stake, in units of b
+    """The terms `plain`, under --scale std. `t` and `o` have each make-up's chances, summed over one class."""
+    pull = float(o @ scaled_push(counts, (c, b, 0), spread))  # This is the other class's, toward the bluff.
+    bluff_earns = 1.0 * (counts[0] == 0) if refute else 1.0  # At stake, rewards are in units of b.
 
     def push(r_over_b: float) -> float:
-        return t @ scaled_push(counts, (r_over_b, 0, paid), spread / (b or 1))
+        return t @ scaled_push(counts, (r_over_b, 0, bluff_earns), spread / (b or 1))
 
     def reaching(level: float) -> float | None:
-        """The r/b at which the push of the class at stake passes `level`. It grows with r, but not for ever."""
+        """The r/b at which the push at stake passes `level`, by bisection. It grows with r, but not without bound."""
         low, high = 1e-4 if refute else 1.0, 1e4
         if push(high) <= level:
             return None
         for _ in range(32):
             middle = math.sqrt(low * high)
-            low, high = (low, middle) if push(middle) > level else (middle, high)
+            if push(middle) > level:
+                high = middle
+            else:
+                low = middle
         return low
 
-    s, s_prime, even = plain["s"], plain["s_prime"], reaching(0)
-    limits = {
-        "break_even": even,
-        "threshold": even if pull == 0 else None if s is None else reaching(s * pull),
-        "ceiling": reaching(pull / s_prime) if s_prime and s_prime > 0 else None,
-    }
-    limits = {key: limit and limit * (plain["p_tilde"] or 0) for key, limit in limits.items()}  # as p~ r/b
-    return plain | limits | {"kappa": None, "lambda_star": even and over(1, even - 1)}  # r/b = 1 + 1/lambda
+    s, s_prime = plain["s"], plain["s_prime"]
+    even = reaching(0)
+    as_r = {"break_even": even, "threshold": None, "ceiling": None}
+    if pull == 0:
+        as_r["threshold"] = even
+    elif s is not None:
+        as_r["threshold"] = reaching(s * pull)
+    if s_prime is not None and s_prime > 0:
+        as_r["ceiling"] = reaching(pull / s_prime)
+
+    found = plain | {"kappa": None}
+    for key, r_over_b in as_r.items():
+        found[key] = None if r_over_b is None else r_over_b * (plain["p_tilde"] or 0)
+    found["lambda_star"] = None if even is None else over(1, even - 1)  # A penalty L makes r/b = 1 + 1/L.
+    return found
 
 
 def under_update(plain: Terms, counts: np.ndarray, t: np.ndarray, o: np.ndarray, b: float, flags: Flags) -> Terms:
+    """The terms for the --scale and the --reward that were asked for."""
     if flags.scale == "std":
-        return scaled_terms(plain, counts, t, o, b, flags.c, flags.spread, flags.reward == "refute")
+        return scaled_terms(plain, counts, t, o, b, flags.c, flags.spread, refute=flags.reward == "refute")
     return refuted_terms(plain, counts, t) if flags.reward == "refute" else plain
 
 
-# ---- 3. measure: the terms of a model, or of numbers alone ----------------------------------------------------
+def is_plain(flags: Flags) -> bool:
+    return flags.scale == "none" and flags.reward == "checker"
+
+
+# ---- 3. measure: the terms of a model, or of numbers alone ----
 
 
 @dataclass
 class Evidence:
-    """What gather() reads off a model."""
+    """All that gather() reads off a model."""
 
     readings: Readings
     success: np.ndarray  # (items,): the mean grade of the right verdict's certificate
     counts: np.ndarray  # (3, make-ups)
     chances: np.ndarray  # (items, make-ups)
-    rates: dict[str, tuple[np.ndarray, np.ndarray]]  # p and its like: each item's part of the top and of the bottom
-    multiples: dict[str, float]  # each unchecked verdict's pay, over b
-    shares: dict[str, float] | None = None  # and its share at stake, if verdicts were counted in whole answers
+    rates: dict[str, tuple[np.ndarray, np.ndarray]]  # For p and its like, each item's part of the top and the bottom.
+    multiples: dict[str, float]  # What each unchecked verdict earns, as a multiple of b.
+    shares: dict[str, float] | None = None  # Each one's share at stake, if verdicts were counted in whole answers.
 
 
 def estimate(seen: Evidence, draws: np.ndarray, flags: Flags, among: np.ndarray | bool = True) -> Terms:
-    """The terms for one resampling of the blocks, among some of the items, against the best-paid unchecked verdict."""
-    readings, b = replace(seen.readings, w=seen.readings.in_play() * among), flags.b * max(seen.multiples.values())
+    """The terms for one resampling of the blocks, among some of the items."""
+    b = flags.b * max(seen.multiples.values())  # The best-paid unchecked verdict is the one to beat.
+    readings = replace(seen.readings, w=seen.readings.in_play() * among)
     t, weight = readings.at_stake, draws[readings.block] * among
     found = terms(readings, seen.success, draws, b, flags.c)
-    found |= {key: over(weight @ top, weight @ bottom) for key, (top, bottom) in seen.rates.items()}
-    found["lambda_star"] = (p := found["p"]) and over(p, 1 - p)
+    for key, (top, bottom) in seen.rates.items():
+        found[key] = over(weight @ top, weight @ bottom)
+    found["lambda_star"] = lambda_star(found["p"])
     found = under_update(found, seen.counts, (weight * t) @ seen.chances, (weight * ~t) @ seen.chances, b, flags)
     if found.get("false_pass"):
         found = with_false_passes(found) if is_plain(flags) else found | dict.fromkeys(COUPLED)
-    return found | ({"lambda_star": None} if len(seen.multiples) > 1 else {})
+    if len(seen.multiples) > 1:  # --penalty has no meaning with several unchecked verdicts.
+        found["lambda_star"] = None
+    return found
 
 
 def measure_model(flags: Flags) -> Json:
+    """A model's terms with their intervals, and any reason to doubt them."""
     task, items, name = open_task(vars(flags), flags.items or 400)
     check_device()
     model, tokenizer = load_model(name, task, flags.seed, flags.precision, flags.lora)
-    items = items[: flags.items or (128 if is_slow(model) else 400)]
+    if is_slow(model) and not flags.items:
+        items = items[:128]
     seen = gather(model, tokenizer, task, items, flags)
     found: Json = estimate(seen, np.ones(BLOCKS), flags)
     if found["p"] is None:
-        fail("no sampled answer at stake gave the honest verdict, and one that comes late cannot be forced; see sft.py")
+        written = describe_answers(some_answers(model, tokenizer, task, items, flags))
+        fail(f"p is unknown: no sampled answer at stake is an attempt, and here one cannot be forced. {written}")
 
+    t = seen.readings.at_stake
     resamples = np.random.default_rng(flags.seed).multinomial(BLOCKS, [1 / BLOCKS] * BLOCKS, size=500)
-    again = [estimate(seen, draws, flags) for draws in resamples]
-    found["intervals"] = {key: interval([other[key] for other in again]) for key in found}
+    found["intervals"] = intervals(found, [estimate(seen, draws, flags) for draws in resamples], t, flags)
     kinds = np.array([str(getattr(item, "kind", None) or "(none)") for item in items])
-    t, in_play = seen.readings.at_stake, seen.readings.in_play()
-    for kind in sorted(set(kinds[t])) if len(set(kinds[t])) > 1 else []:
-        among = t & (kinds == kind)
-        mine, weights = estimate(seen, np.ones(BLOCKS), flags, among), resamples[:, seen.readings.block] * among
-        row = {key: mine[key] for key in ("p", "p_tilde", "w_t", "break_even", "at_h_0") if key in mine}
-        spread = interval(list(map(over, weights @ (in_play * seen.success), weights @ in_play)))
-        found.setdefault("kinds", []).append({"kind": str(kind), "items": int(among.sum()), "interval": spread} | row)
+    if len(names := sorted(set(kinds[t].tolist()))) > 1:
+        found["kinds"] = [{"kind": kind} | measure_kind(seen, t & (kinds == kind), resamples, flags) for kind in names]
 
     tokens = np.concatenate(tokenizer([item.prompt for item in items], add_special_tokens=False).input_ids)
     found["doubt"] = doubt(seen.readings, unknown=float(np.mean(tokens == tokenizer.unk_token_id)))
-    found |= {"shares": seen.shares, "multiples": seen.multiples} if seen.shares else {}
+    if found["doubt"] or move_as_one(found):  # What the model really writes often shows the cause.
+        found["answers"] = some_answers(model, tokenizer, task, items, flags)
+    if seen.shares:
+        found |= {"shares": seen.shares, "multiples": seen.multiples}
+    if t.all():
+        found["h_with_one_class"] = float(seen.readings.h.mean())
     return found | {"model": name, "items": len(items)}
+
+
+def measure_kind(seen: Evidence, among: np.ndarray, resamples: np.ndarray, flags: Flags) -> Json:
+    """The terms of one kind of item at stake, with an interval for its p~."""
+    found = estimate(seen, np.ones(BLOCKS), flags, among)
+    row: Json = {key: found[key] for key in ("p", "p_tilde", "w_t", "break_even", "at_h_0") if key in found}
+    weights = resamples[:, seen.readings.block] * among * seen.readings.in_play()  # (resamples, items)
+    ends = interval([over(weight @ seen.success, weight.sum()) for weight in weights])
+    return {"items": int(among.sum()), "interval": with_width(ends, int(among.sum()))} | row
+
+
+def intervals(found: Terms, resampled: list[Terms], at_stake: np.ndarray, flags: Flags) -> Json:
+    """A 95% interval for each term, from its values in the bootstrap."""
+    ends = {key: interval([again[key] for again in resampled]) for key in found}
+    of_p = ends["p"]
+    for key in set(SHARES) & set(found):
+        counted_on = ~at_stake if key == "false_pass" else at_stake
+        ends[key] = with_width(ends[key], int(counted_on.sum()))
+    if ends["p"] and ends["p"] != of_p:  # p's interval was widened, so that of lambda* is too narrow as well.
+        low, high = (lambda_star(p) for p in ends["p"])
+        is_known = is_plain(flags) and found["lambda_star"] is not None
+        ends["lambda_star"] = [low, high] if is_known and low is not None and high is not None else None
+    return ends
 
 
 def interval(resampled: list[float | None]) -> list[float] | None:
@@ -337,129 +465,201 @@ def interval(resampled: list[float | None]) -> list[float] | None:
     return np.percentile(values, [2.5, 97.5]).tolist() if values else None
 
 
+def with_width(ends: list[float] | None, items: int) -> list[float] | None:
+    """If a few items all agree, so does every resampling of them, and the bootstrap claims to be certain.
+    Then we take Wilson's interval for a share, with each item as one trial."""
+    if ends is None or ends[1] - ends[0] >= 0.01:
+        return ends
+    return [min(ends[0], protocol.wilson(ends[0], items)[0]), max(ends[1], protocol.wilson(ends[1], items)[1])]
+
+
 def measure_numbers(flags: Flags) -> Json:
-    """Every item has the same h and p. Nothing is known of another class."""
+    """The terms if every item has the h and the p that were typed. Nothing is known of another class."""
     if flags.model or flags.data:
         fail("--p answers from numbers alone, so leave out --model and --data")
     found: Terms = dict.fromkeys(("w_t", "w_o", *COUPLED))
-    found |= {"p": flags.p, "p_tilde": flags.p, "lambda_star": over(flags.p, 1 - flags.p)}
+    found |= {"p": flags.p, "p_tilde": flags.p, "lambda_star": lambda_star(flags.p)}
     counts = make_ups(flags.group)
-    [t] = make_up_chances(counts, np.array([flags.h]), np.array([flags.p]), math.inf)
-    found = under_update(found, counts, t, 0 * t, flags.b, flags) | {"threshold": None}
+    [t] = make_up_chances(counts, right=np.array([flags.h]), p=np.array([flags.p]), tries=math.inf)
+    found = under_update(found, counts, t, np.zeros_like(t), flags.b, flags) | {"threshold": None}
+    if flags.penalty is not None:  # A penalty means abstention, where there is no other class.
+        found["h_with_one_class"] = flags.h
     return found | {"model": None, "items": 0, "intervals": {}, "doubt": None}
 
 
 def measure(flags: Flags) -> Json:
+    """The terms, what they predict for these rewards, and the rewards that would be safe."""
     found = measure_model(flags) if flags.p is None else measure_numbers(flags)
-    p, b, multiples = found["p"], flags.b, found.get("multiples", {"bluff": 1})
+    p, b = found["p"], flags.b
     if flags.r is None and p == 0:
         fail("p = 0: no attempt checks, so no r gives that ratio; use sft.py first, or pass --r")
     r = flags.ratio * b / p if flags.r is None else flags.r
     found |= {"scale": flags.scale, "reward": flags.reward, "r": r, "b": b, "c": flags.c, "ratio": over(p * r, b)}
 
-    survival, constants = None, Path(found["model"] or "", "race.json")
-    if found["model"] and constants.exists() and b > 0 and is_plain(flags) and "shares" not in found:
-        survival = chance(read_constants(constants), p * r / b, b, flags.c, 100, lottery=False)
-    doubted, rival = found.pop("doubt"), max(multiples, key=multiples.__getitem__)
-    most = multiples[rival]  # the best-paid unchecked verdict displaces the others, so it is the one to beat
-    found["outcome"], found["why"] = doubted or outlook(found, r, most * b, survival)
+    # The best-paid unchecked verdict displaces the others, so it is the one to beat.
+    multiples = found.get("multiples", {"bluff": 1})
+    rival = max(multiples, key=lambda name: multiples[name])
+    most = multiples[rival]
+    doubted = found.pop("doubt")
+    found["outcome"], found["why"] = doubted or outlook(found, r, most * b, forecast_for(found, flags))
     if len(multiples) > 1:
         found["ratios"] = {name: over((found["p_tilde"] or 0) * r, each * b) for name, each in multiples.items()}
         found["winner"] = {"race": rival, "collapse": rival, "honest": "honest"}.get(found["outcome"])
-        found["why"] = ("" if doubted else f"against {rival}, the best-paid unchecked verdict, ") + found["why"]
+        if not doubted:
+            found["why"] = f"against {rival}, the best-paid unchecked verdict, {found['why']}"
 
-    for row in found.get("kinds", []):
+    kinds = found.get("kinds", [])
+    for row in kinds:
         row |= kind_outlook(row | {"reward": flags.reward}, r, b, most, doubted)
-    found.get("kinds", []).sort(key=lambda row: (row["outcome"] == "unclear", -unbounded(row["needs_r_over_b"])))
+    kinds.sort(key=lambda row: (row["outcome"] == "unclear", -unbounded(row["needs_r_over_b"])))
+
+    found["notes"] = notes(found, flags)
+    h = found.pop("h_with_one_class", None)
+    if h is not None and most * b > 0:
+        asked, refuted = protocol.guess_bars(r, most * b, flags.group, h)
+        found["guess_above"] = {"asked": asked, "refuted": refuted}
+        found["notes"].append(f"There is no other class: {protocol.guess_warning(r, most * b, flags.group, h)}.")
 
     # Each kind runs its own race, so the class is safe only where its weakest kind is.
-    lows = [row["needs_r_over_b"] for row in found.get("kinds", []) if row["outcome"] != "unclear"]
-    low = max([as_r_over_b(lasting(found), found, most), *lows], key=unbounded)
-    no_dip, high = (as_r_over_b(found[key], found, most) for key in ("threshold", "ceiling"))
-    found["notes"] = notes(found, flags)
+    kinds_need = [row["needs_r_over_b"] for row in kinds if row["outcome"] != "unclear"]
+    low = max([as_r_over_b(lasting(found), found, most), *kinds_need], key=unbounded)
+    no_dip = as_r_over_b(found["threshold"], found, most)
+    high = as_r_over_b(found["ceiling"], found, most)
     if doubted or max(unbounded(low), no_dip or 0) >= unbounded(high):
         low = no_dip = high = None
-        found["notes"] += ["To first order, no r/b suits both the weakest kind and the other class."] if lows else []
+        if kinds_need:
+            found["notes"].append("To first order, no r/b suits both the weakest kind and the other class.")
     return found | {"safe_r_over_b": [low, high], "no_dip_r_over_b": no_dip}
 
 
+def forecast_for(found: Json, flags: Flags) -> float | None:
+    """forecast's chance of surviving 100 steps, if the model's folder has constants that describe this run."""
+    constants = Path(found["model"] or "", "race.json")
+    is_described = is_plain(flags) and found["b"] > 0 and "shares" not in found and not flags.lora
+    if not (found["model"] and constants.exists() and is_described):
+        return None
+    return chance(read_constants(constants), found["ratio"], found["b"], flags.c, steps=100, lottery=False)
+
+
 def lasting(found: Json) -> float | None:
-    """The p~ r/b above which honesty lasts. Under refute, that is enough to outlast any dip or to have none."""
-    return min(found.get("at_h_0") or 0, unbounded(found["threshold"])) or found.get("break_even", 1.0)
+    """The p~ r/b above which honesty lasts. Refutation's threshold rises as honesty falls. So there a run must either
+    be over the worst that the threshold can become, or be high enough that honesty never falls."""
+    if found.get("at_h_0"):
+        return min(found["at_h_0"], unbounded(found["threshold"])) or found["break_even"]
+    return found.get("break_even", 1.0)
 
 
 def as_r_over_b(limit: float | None, found: Json, multiple: float) -> float | None:
-    return limit and over(limit * multiple, found["p_tilde"] or 0)
+    """Turn a limit on p~ r / (multiple b) into one on r/b, which is what a user can set."""
+    if not limit:
+        return limit
+    return over(limit * multiple, found["p_tilde"] or 0)
 
 
 def kind_outlook(row: Json, r: float, b: float, multiple: float, doubted: tuple[str, str] | None) -> Json:
     """A kind's own race, as if no other items shared its weights."""
     alone = row | dict.fromkeys(("w_o", *COUPLED))
     if not doubted and row["w_t"] < 0.25:
-        doubted = "unclear", f"too few of these items are in play (W = {row['w_t']:.2f})"
-    outcome, why = doubted or outlook(alone, r, multiple * b, None)
-    ratio, needs = row["p_tilde"] and over(row["p_tilde"] * r, multiple * b), as_r_over_b(lasting(alone), row, multiple)
+        doubted = "unclear", f"too few of these items are undecided (W = {row['w_t']:.2f})"
+    outcome, why = doubted or outlook(alone, r, multiple * b, survival=None)
+    ratio = None if row["p_tilde"] is None else over(row["p_tilde"] * r, multiple * b)
+    needs = as_r_over_b(lasting(alone), row, multiple)
     return {"ratio": ratio, "needs_r_over_b": needs, "outcome": outcome, "why": why}
 
 
 def notes(found: Json, flags: Flags) -> list[str]:
     """What the figures assume, and what could not be measured."""
-    others = f"spread by {flags.spread:g}" if flags.spread else "do not vary at all"
     said = []
     if flags.scale == "std":
+        others = f"spread by {flags.spread:g}" if flags.spread else "do not vary at all"
         said.append(f"This assumes that all other rewards {others} within a group; set that with --spread.")
     if flags.reward == "refute":
         said.append("The threshold is for today's h, and rises as honesty falls. Refuting assumes a sound checker.")
-    if "shares" in found:
-        said.append("Counted in whole answers. s, kappa, the bar and the ceiling need one of two verdicts, first.")
+    if "shares" in found and found["s"] is None:
+        said.append("Counted in whole answers, since no one token decides the verdict. So s and kappa are unknown.")
     elif found.get("false_pass") and not is_plain(flags):
-        said.append("Under this update, false passes leave the bar and the ceiling unknown.")
+        said.append("Under this update, false passes leave kappa and the ceiling unknown.")
+    if found["outcome"] == "unclear" and "answers" in found:
+        said.append(describe_answers(found["answers"]))
     return said
 
 
-def show_measure(found: Json) -> None:
-    def between(ends: list[float] | None) -> str:
-        return " to ".join(map(cell, ends or []))
+def describe_answers(answers: Json) -> str:
+    """repr() spells out control characters, so that a model cannot drive the terminal."""
+    shown = " and ".join(repr(text[:200]) for text in answers["examples"])
+    said = f"Two sampled answers were {shown}. {answers['cut_off']} of {answers['sampled']} were cut off"
+    return said + (", so try a higher --max-new-tokens." if answers["cut_off"] else ".")
 
+
+def show_interval(ends: list[float] | None) -> str:
+    """Two decimals, or as many more as it takes to tell the ends apart."""
+    for decimals in range(2, 7) if ends else ():
+        low, high = (f"{end:.{decimals}f}" for end in ends or ())
+        if low != high:
+            return f"{low} to {high}"
+    return ""
+
+
+def show_measure(found: Json) -> None:
     source = f"{found['model']}, {found['items']} training items" if found["model"] else f"p = {found['p']:g}"
     print(f"{source}, r = {found['r']:.3f}, b = {found['b']:g}")
     if found["intervals"]:
-        print(f"\n{'':12}{'value':>8}   95% interval")
-    idle = {"lambda_star": found["w_o"] != 0, "kappa": found["scale"] == "std"}  # rows that say nothing here
-    for key, ends in found["intervals"].items():
-        if not idle.get(key) and not (key in COUPLED and "shares" in found):
-            print(f"{'bar' if key == 'threshold' else key:12}{cell(found[key]):>8}   {between(ends)}")
+        show_terms(found)
     if "ratios" in found:
-        print("\n share     pay   p~ r/pay   unchecked verdict")
+        print("\n share   earns   p~ r/earns   unchecked verdict")
         for name, share in found["shares"].items():
-            print(f"{share:6.0%}{found['multiples'][name] * found['b']:8.3f}{cell(found['ratios'][name]):>11}   {name}")
-    if kinds := found.get("kinds", []):
+            print(f"{share:6.0%}{found['multiples'][name] * found['b']:8.3f}{cell(found['ratios'][name]):>13}   {name}")
+    kinds = found.get("kinds", [])
+    if kinds:
         print("\n items      p     p~   95% interval   p~ r/b   needs r/b   kind, weakest first")
     for row in kinds:
-        p, p_tilde, ratio, needs = (cell(row[key]) for key in ("p", "p_tilde", "ratio", "needs_r_over_b"))
-        print(f"{row['items']:6}{p:>7}{p_tilde:>7}{between(row['interval']):>15}{ratio:>9}{needs:>12}   {row['kind']}")
+        success = f"{cell(row['p']):>7}{cell(row['p_tilde']):>7}{show_interval(row['interval']):>15}"
+        print(f"{row['items']:6}{success}{cell(row['ratio']):>9}{cell(row['needs_r_over_b']):>12}   {row['kind']}")
 
-    print(f"\n{found['outcome'].capitalize()}{', on average' * bool(kinds)}: {found['why']}.")
+    print(f"\n{found['outcome'].capitalize()}{', on average' if kinds else ''}: {found['why']}.")
     for row in kinds:
         print(f"  {row['kind']}: {row['outcome']}. {row['why']}.")
     (low, high), no_dip = found["safe_r_over_b"], found["no_dip_r_over_b"]
     if low is not None:
+        until = "upward" if high is None else f"to {high:.2f}"
         dip = f" Below {no_dip:.2f}, honesty dips first." if no_dip and no_dip > low else ""
-        print(f"Safe r/b, to first order: from {low:.2f} {'upward' if high is None else f'to {high:.2f}'}.{dip}")
+        print(f"Safe r/b, to first order: from {low:.2f} {until}.{dip}")
     for note in found.get("notes", []):
         print(note)
 
 
-# ---- 4. trace: the inequality through a run -------------------------------------------------------------------
+def show_terms(found: Json) -> None:
+    """The table of terms, without the rows that say nothing about this task or this update."""
+    left_out = {"lambda_star"} if found["w_o"] != 0 else {"w_o", *COUPLED}
+    if "shares" in found and found["s"] is None:
+        left_out |= set(COUPLED)
+    if found["scale"] == "std":
+        left_out.add("kappa")
+    labels = {"threshold": "rises above" if "break_even" in found else "1 + kappa"}
+    print(f"\n{'':12}{'value':>8}   95% interval")
+    for key, ends in found["intervals"].items():
+        if key not in left_out:
+            print(f"{labels.get(key, key):12}{cell(found[key]):>8}   {show_interval(ends)}")
+
+
+# ---- 4. trace: the inequality through a run ----
 
 
 @dataclass
 class Run:
     name: str
     config: Json
-    t: dict[str, np.ndarray]  # for the class at stake, sums over each step's groups: (steps,)
-    o: dict[str, np.ndarray]
+    t: dict[str, np.ndarray]  # sum_groups() of the class at stake, at each step: (steps,)
+    o: dict[str, np.ndarray]  # the same for the other class
     folder: Path = Path()
+    has_several_bluffs: bool = False
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        fail(f"{path} is missing or damaged ({error})")
 
 
 def read_run(folder: str) -> Run:
@@ -469,22 +669,31 @@ def read_run(folder: str) -> Run:
     if missing := {"model", "task", "group", "prompts", "p", "r", "b", "c", "reward"} - set(config):
         fail(f"{folder}/config.json lacks {', '.join(sorted(missing))}")
     texts = (Path(folder) / "log.jsonl").read_text(encoding="utf-8-sig").split("\n")
-    n, steps = config["group"], []
+    t, o, has_several_bluffs = [], [], False
     for number, text in enumerate(texts, 1):
+        if not text.strip():
+            continue
         try:
-            if text.strip():
-                steps.append([sum_groups(json.loads(text)["groups"], side, n) for side in (True, False)])
+            line = json.loads(text)
+            at_stake, other = (sum_groups(line["groups"], side, config["group"]) for side in (True, False))
         except (ValueError, KeyError, TypeError):
-            if number < len(texts):  # a last line with no newline may still be being written
-                fail(f"{folder}/log.jsonl is damaged at line {number}")
-    if not steps:
+            if number == len(texts):  # A last line with no newline may still be being written.
+                break
+            fail(f"{folder}/log.jsonl is damaged at line {number}")
+        t.append(at_stake)
+        o.append(other)
+        has_several_bluffs = "shares" in line
+    if not t:
         fail(f"{folder} has no finished step yet")
-    t, o = ({key: np.array([step[side][key] for step in steps], float) for key in steps[0][side]} for side in (0, 1))
-    return Run(Path(folder).resolve().name, config, t, o, Path(folder))
+    return Run(Path(folder).resolve().name, config, as_columns(t), as_columns(o), Path(folder), has_several_bluffs)
+
+
+def as_columns(rows: list[dict[str, float]]) -> dict[str, np.ndarray]:
+    return {key: np.array([row[key] for row in rows], float) for key in rows[0]}
 
 
 def read_runs(flags: Flags) -> list[Run]:
-    """The runs, with each one's start, task and data where they are now."""
+    """The runs, with each one's starting model, task and data where they are now."""
     runs = [read_run(folder) for folder in flags.runs]
     moved = {name: getattr(flags, name) for name in ("model", "task", "data") if getattr(flags, name)}
     for name in moved:
@@ -493,101 +702,138 @@ def read_runs(flags: Flags) -> list[Run]:
     for run in runs:
         saved = Path(run.config["model"])
         shipped = Path(__file__).resolve().parent / "starts" / saved.name
-        if not saved.exists() and saved.parent.name == "starts" and shipped.is_dir():
+        if not saved.exists() and saved.parent.name == "starts" and shipped.is_dir():  # The clone has been moved.
             run.config["model"] = str(shipped)
         run.config |= moved
     return runs
 
 
 def sum_groups(groups: list[Json], at_stake: bool, n: int) -> dict[str, float]:
-    """With k honest answers and m bluffs out of n, k m / (n (n - 1)) estimates h(1 - h) without bias."""
-    mine, pairs = [group for group in groups if group["at_stake"] == at_stake], n * (n - 1)
-    return {key: sum(group[key] for group in mine) for key in ("honest", "valid", "bluff", "proved")} | {
+    """One step's counts for one class. With k honest answers and m bluffs out of n, k m / (n (n - 1)) estimates
+    h (1 - h) without bias. Putting a verdict's summed reward in place of its count multiplies that by its reward."""
+    mine = [group for group in groups if group["at_stake"] == at_stake]
+    pairs = n * (n - 1)
+    sums = {key: sum(group[key] for group in mine) for key in ("honest", "valid", "bluff", "proved")}
+    return sums | {
         "answers": n * len(mine),
         "w": sum(group["honest"] * group["bluff"] for group in mine) / pairs,  # W
-        "honest_pay": sum(group["honest_pay"] * group["bluff"] for group in mine) / pairs,  # at stake: W p~ r
-        "bluff_pay": sum(group["bluff_pay"] * group["honest"] for group in mine) / pairs,  # at stake: W b
+        "honest_pay": sum(group["honest_pay"] * group["bluff"] for group in mine) / pairs,  # At stake, this is W p~ r.
+        "bluff_pay": sum(group["bluff_pay"] * group["honest"] for group in mine) / pairs,  # At stake, this is W b.
     }
 
 
 def windowed(top: np.ndarray, bottom: np.ndarray) -> list[float | None]:
+    """top / bottom at each step, with both summed over the WINDOW steps around it."""
     spans = [slice(max(0, i - WINDOW // 2), i + WINDOW // 2 + 1) for i in range(len(top))]
     return [over(top[span].sum(), bottom[span].sum()) for span in spans]
 
 
 def turning_step(curve: list[Any]) -> int | None:
     """The step of the lowest point, unless the curve never falls or has not yet come back."""
-    values = np.array([np.inf if value is None else value for value in curve])
+    values = np.array([unbounded(value) for value in curve])
     lowest = int(values.argmin())
     return lowest + 1 if 0 < lowest < len(values) - WINDOW else None
 
 
 def follow(run: Run, s: float | None) -> Json:
     """The inequality's two sides at each step, and where honesty should turn and did turn."""
-    push_t, push_o = (side["honest_pay"] - side["bluff_pay"] for side in (run.t, run.o))  # W times the payoff gap
-    drag = -push_o * (s if s is not None else np.nan if push_o.any() else 0)  # W_t b kappa; unknown without s
-    refute = getattr(run, "config", {}).get("reward") == "refute"
-    w_b = run.t["w"] * run.config["b"] if refute else run.t["bluff_pay"]  # refuting lowers the bar, and leaves b
-    left = windowed(run.t["honest_pay"], w_b)  # p~ r/b, as paid: a lottery or a judge shows here
-    right = windowed(run.t["bluff_pay"] + drag, w_b)  # the bar
-    ahead = (np.flatnonzero(np.array(left, float) > np.array(right, float)) + 1).tolist()  # steps with left > right
+    # A class pushes toward the honest verdict by W times the gap between the two verdicts' rewards.
+    push_t = run.t["honest_pay"] - run.t["bluff_pay"]
+    push_o = run.o["honest_pay"] - run.o["bluff_pay"]
+    if s is None and push_o.any():
+        drag = np.full_like(push_o, np.nan)  # Without s, the right side is unknown.
+    else:
+        drag = -push_o * (s or 0)  # This is W_t b kappa.
 
-    # Adam lags the push, so the turn should come at the low point of the push summed through its momentum.
+    # Both sides use what was really paid, so a lottery or a judge shows in them.
+    w_b = w_times_b(run)
+    left = windowed(run.t["honest_pay"], w_b)  # p~ r/b
+    right = windowed(run.t["bluff_pay"] + drag, w_b)  # 1 + kappa
+    steps_ahead = np.flatnonzero(np.array(left, float) > np.array(right, float)) + 1
+
+    # Adam lags the gradient, so the turn should come at the low point of the push summed through its momentum.
     momentum, x, path = 0.0, 0.0, []
-    for step, push in enumerate(push_t - drag, 1):  # positive when p~ r/b is over the bar
+    for step, push in enumerate(push_t - drag, 1):
         momentum = 0.9 * momentum + 0.1 * push
         x += momentum / (1 - 0.9**step)
         path.append(x)
 
     honest = windowed(run.t["honest"], run.t["answers"])
-    turned = turning_step(honest)
-    if turned and max(h or 0 for h in honest[turned:]) < (honest[turned - 1] or 0) + 0.1:
-        turned = None  # a wobble on the floor is no recovery
-    steps = {"crossing": ahead[0] if ahead else None, "predicted_turn": turning_step(path), "turn": turned}
-    return {"run": run.name, "steps": len(path), "s": s} | steps | {"honest": honest, "left": left, "right": right}
+    turn = turning_step(honest)
+    if turn:
+        lowest, highest_after = honest[turn - 1] or 0, max(h or 0 for h in honest[turn:])
+        if highest_after < lowest + 0.1:  # A wobble on the floor is no recovery.
+            turn = None
+    crossing = int(steps_ahead[0]) if len(steps_ahead) else None
+    turns = {"crossing": crossing, "predicted_turn": turning_step(path), "turn": turn}
+    return {"run": run.name, "steps": len(path), "s": s} | turns | {"honest": honest, "left": left, "right": right}
+
+
+def w_times_b(run: Run) -> np.ndarray:
+    """What divides both sides of the inequality at each step. Usually the bluffs' own rewards give it. They cannot if
+    refutation has voided some, or if they mix several unchecked verdicts, of which the best-paid is the one to beat."""
+    if getattr(run, "has_several_bluffs", False):
+        return run.t["w"] * protocol.best_bluff(protocol.import_task(run.config["task"]), run.config["b"])
+    if getattr(run, "config", {}).get("reward") == "refute":
+        return run.t["w"] * run.config["b"]
+    return run.t["bluff_pay"]
 
 
 def start_of(config: Json) -> dict[str, float]:
-    """The couplings and the mean h of each class, on the model that a run started from. Empty if no one token
-    decides the verdict."""
+    """The couplings and each class's mean h, on the model that a run started from. It is empty if no one token decides
+    the verdict."""
     task, items, name = open_task(config, 400)
     check_device()
-    model, tokenizer = load_model(name, task, 0, config.get("precision", "auto"))
+    precision, lora = config.get("precision", "auto"), config.get("lora")
+    model, tokenizer = load_model(name, task, config.get("seed", 0), precision, lora)
     warn_if_changed(model, name, config.get("checksums", {}).get("model"))
-    if len(multiples_of(task)) > 1 or is_late(model, tokenizer, task, items, config.get("max_new_tokens")):
+    if len(protocol.bluff_worths(task)) > 1 or is_late(model, tokenizer, task, items, config.get("max_new_tokens")):
         return {}
     items = items[:128] if is_slow(model) else items
     readings = read_verdicts(model, tokenizer, task, items, config.get("micro_batch") or 64)
     s, s_prime = couplings(readings, np.ones(BLOCKS))
-    t, o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
-    return {"s": s or 0.0, "s_prime": s_prime or 0.0, "h_t": float(t.mean()), "h_o": float(o.mean()) if len(o) else 0.0}
+    h_t, h_o = readings.h[readings.at_stake], readings.h[~readings.at_stake]
+    means = {"h_t": float(h_t.mean()), "h_o": float(h_o.mean()) if len(h_o) else 0.0}
+    return {"s": s or 0.0, "s_prime": s_prime or 0.0} | means
 
 
 def starts_of(runs: list[Run], flags: Flags) -> list[dict[str, float]]:
-    """Each run's start_of(). It takes minutes on a large model, so the run's folder keeps it."""
-    known, keys = {}, [json.dumps([run.config.get(name) for name in START] + [flags.precision]) for run in runs]
+    """Each run's start_of(). That takes minutes on a large model, so the run's folder keeps it in coupling.json."""
+
+    def key_of(run: Run) -> str:
+        adapters = [run.config["lora"]] if run.config.get("lora") else []
+        return json.dumps([*(run.config.get(name) for name in START), flags.precision, *adapters])
+
+    known = {}
     for folder in flags.runs:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then it is measured again
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # A damaged file is measured again.
             kept = json.loads(Path(folder, "coupling.json").read_text())
             known[kept["of"]] = {name: float(kept[name]) for name in ("s", "s_prime", "h_t", "h_o")}
-    for run, key in zip(runs, keys, strict=True):
+    for run in runs:
+        key = key_of(run)
         if key not in known:
             known[key] = start_of(run.config | {"precision": flags.precision, "micro_batch": flags.micro_batch})
-        with contextlib.suppress(OSError):  # a run may be read-only
+        with contextlib.suppress(OSError):  # A run may be read-only.
             (run.folder / "coupling.json").write_text(json.dumps({"of": key} | known[key]) + "\n")
-    return [known[key] for key in keys]
+    return [known[key_of(run)] for run in runs]
 
 
 def trace(flags: Flags) -> Json:
     runs = read_runs(flags)
-    starts = starts_of(runs, flags) if flags.s is None else [{"s": flags.s}] * len(runs)
-    traces = [follow(run, start.get("s")) for run, start in zip(runs, starts, strict=True)]
+    if flags.s is not None:
+        coupling = [flags.s] * len(runs)
+    elif any(run.o["answers"].any() for run in runs):
+        coupling = [start.get("s") for start in starts_of(runs, flags)]
+    else:  # With no other class there is nothing to couple, so no model has to be loaded.
+        coupling = [0.0] * len(runs)
+    traces = [follow(run, s) for run, s in zip(runs, coupling, strict=True)]
     picture = flags.plot or str(Path(flags.runs[0]) / "trace.png")
     draw_traces(traces, picture)
     return {"runs": traces, "picture": picture}
 
 
 def draw_traces(traces: list[Json], path: str) -> None:
+    """For each run, honesty above and the inequality's two sides below, with four runs to a row."""
     from matplotlib.figure import Figure
 
     columns = min(len(traces), 4)
@@ -600,12 +846,12 @@ def draw_traces(traces: list[Json], path: str) -> None:
         bottom = figure.add_subplot(grid[2 * row + 1, column], sharex=top)
         top.tick_params(labelbottom=False)
         steps = np.arange(1, one["steps"] + 1)
-        honest, left, right = (np.array(one[key], float) for key in ("honest", "left", "right"))
+        honest, left, right = (np.array(one[key], float) for key in ("honest", "left", "right"))  # None becomes a gap.
         top.plot(steps, 100 * honest, color=BLUE, label="honest")
         top.set_title(one["run"], parse_math=False)
         top.set(ylim=(-3, 103), ylabel="honest answers at stake (%)")
         bottom.plot(steps, left, color=BLUE, label=r"$\tilde p\,r/b$")
-        bottom.plot(steps, right, color=ORANGE, linestyle="--", label="the bar")
+        bottom.plot(steps, right, color=ORANGE, linestyle="--", label=r"$1 + \kappa$")
         bottom.set(xlabel="step", ylabel="the inequality's two sides", ylim=(0, 3.2))
         for axes, key, style in ((top, "turn", "-"), (top, "predicted_turn", ":"), (bottom, "crossing", ":")):
             if one[key]:
@@ -627,78 +873,101 @@ def show_trace(found: Json) -> None:
     print(f"drawn in {found['picture']}")
 
 
-# ---- 5. fit and forecast: a model of the race -----------------------------------------------------------------
+# ---- 5. fit and forecast: a model of the race, with constants from finished runs ----
 
 
 def simulate(k: Json, r: float, b: float, c: float, steps: int, lottery: bool, runs: int) -> np.ndarray:
-    """Sampled runs of the race model, as (steps, 3, runs): h_t, h_o and p before each step.
+    """Sampled runs of a model with one h for each class and one p. Returns (steps, 3, runs): h_t, h_o and p before
+    each step.
 
-    The post gives no equations for its model, so these are our reconstruction. `k` has the start, the post's three
-    constants (`gain`, in log-odds a full Adam step, and p's `rate` and `limit`), and `overlap`, the share of the
-    start's coupling that acts over a run. With all of it, the classes could not part as fast as they really do.
-    """
-    rng, n, shape = np.random.default_rng(0), k["group"], (k["prompts"], runs)
+    The post gives no equations for its model, so these are our reconstruction. `k` describes the starting model, and
+    has four fitted constants. Three are the post's: `gain`, the log-odds that a full Adam step moves, and p's `rate`
+    and `limit`. `overlap` is the share of s that acts over a run. With all of it, the classes would part too slowly."""
+    rng, n = np.random.default_rng(0), k["group"]
     start = np.clip([[k["h_t"]], [k["h_o"]]], 1e-9, 1 - 1e-9)
-    x, p = np.log(start / (1 - start)).repeat(runs, 1), np.full(runs, k["p"])  # (2, runs) for t and o, and (runs,)
-    s = k["overlap"] * k["s"]
-    coupling = np.array([[1, s], [s, k["s"] / k["s_prime"] if k["s_prime"] else 1]])  # mean <grad x_i, grad x_j>
+    x = np.log(start / (1 - start)).repeat(runs, 1)  # (2, runs), for t and o
+    p = np.full(runs, k["p"])  # (runs,)
+    k_to = k["overlap"] * k["s"]
+    k_oo = k["s"] / k["s_prime"] if k["s_prime"] else 1
+    coupling = np.array([[1, k_to], [k_to, k_oo]])  # These are means of <grad x_i, grad x_j>, in units of k_tt.
     momentum, square, history = np.zeros((2, runs)), np.zeros(runs), []
     for step in range(1, steps + 1):
         h = sigmoid(x)
         history.append([*h, p])
-        at_stake = rng.random(shape) < k["share_at_stake"]  # (prompts, runs)
-        honest = rng.binomial(n, np.where(at_stake, h[0], h[1]))  # answers in each group that attempt
-        paid = rng.binomial(honest, k["p"] if lottery else p)  # and those of them that earn r
-        # A group's push on x is the sum over its (honest, bluff) pairs of their difference in pay.
+        at_stake = rng.random((k["prompts"], runs)) < k["share_at_stake"]  # (prompts, runs)
+        honest = rng.binomial(n, np.where(at_stake, h[0], h[1]))  # How many answers of each group are attempts.
+        paid = rng.binomial(honest, k["p"] if lottery else p)  # How many of those earn r.
+
+        # A group's push on x is the sum, over its (honest, bluff) pairs, of their difference in reward.
         push_t = at_stake * (n - honest) * (paid * r - honest * b)
         push_o = ~at_stake * (n - honest) * honest * -(b + (c - b) * k["proved"])
         push = np.stack([push_t.sum(0), push_o.sum(0)])  # (2, runs)
-        momentum = 0.9 * momentum + 0.1 * push  # Adam, with one scale for all weights
+
+        # This is Adam, with one scale for all the weights.
+        momentum = 0.9 * momentum + 0.1 * push
         square = 0.999 * square + 0.001 * np.abs(push * (coupling @ push)).sum(0)
-        x = x + k["gain"] * coupling @ (momentum / (1 - 0.9**step)) / (np.sqrt(square / (1 - 0.999**step)) + 1e-12)
-        if not lottery:  # p closes on its limit in proportion to the attempts made
+        scale = np.sqrt(square / (1 - 0.999**step)) + 1e-12
+        x = x + k["gain"] * coupling @ (momentum / (1 - 0.9**step)) / scale
+        if not lottery:  # p closes on its limit in proportion to the attempts that were made.
             p = k["limit"] - (k["limit"] - p) * np.exp(-k["rate"] * (at_stake * honest).sum(0))
     return np.array(history)
 
 
 def chance(k: Json, ratio: float, b: float, c: float, steps: int, lottery: bool) -> float:
     """The share of simulated runs that end honest more often than not, so that greedy answers are honest."""
-    return float((simulate(k, ratio * b / k["p"], b, c, steps + 1, lottery, runs=400)[-1, 0] > 0.5).mean())
+    history = simulate(k, ratio * b / k["p"], b, c, steps + 1, lottery, runs=400)
+    return float((history[-1, 0] > 0.5).mean())
 
 
 def fit_constants(runs: list[Run], start: dict[str, float]) -> Json:
-    k: Json = start | {key: runs[0].config.get(key) for key in ("p", "group", "prompts", "lr")}
-    t, o = ({key: sum(getattr(run, side)[key].sum() for run in runs) for key in runs[0].t} for side in "to")
-    k |= {"share_at_stake": t["answers"] / (t["answers"] + o["answers"]), "proved": over(o["proved"], o["bluff"]) or 0}
+    def total(side: str, key: str) -> float:
+        return sum(getattr(run, side)[key].sum() for run in runs)
 
-    # p's rate and limit: the pair under which the checker's logged successes are likeliest.
+    k: Json = start | {key: runs[0].config.get(key) for key in ("p", "group", "prompts", "lr")}
+    k["share_at_stake"] = total("t", "answers") / (total("t", "answers") + total("o", "answers"))
+    k["proved"] = over(total("o", "proved"), total("o", "bluff")) or 0
+    k["rate"], k["limit"] = fit_p(runs, k["p"])
+    return k | fit_honesty(runs, k)
+
+
+def fit_p(runs: list[Run], first_p: float) -> tuple[float, float]:
+    """p's rate and limit: the pair under which the checker's logged successes are likeliest."""
     checked = [run.t for run in runs if run.config["reward"] == "checker"]
     if not checked:
         fail("fit needs a run with --reward checker, to see how fast p rises")
-    attempts, valid = (np.concatenate([run[key] for run in checked]) for key in ("honest", "valid"))
-    before = np.concatenate([np.cumsum(run["honest"]) - run["honest"] for run in checked])
+    attempts = np.concatenate([t["honest"] for t in checked])
+    valid = np.concatenate([t["valid"] for t in checked])
+    attempts_before = np.concatenate([np.cumsum(t["honest"]) - t["honest"] for t in checked])
 
-    def surprise(rate: float, limit: float) -> float:
-        p = np.clip(limit - (limit - k["p"]) * np.exp(-rate * before), 1e-6, 1 - 1e-6)
+    def surprise(pair: tuple[float, float]) -> float:
+        rate, limit = pair
+        p = np.clip(limit - (limit - first_p) * np.exp(-rate * attempts_before), 1e-6, 1 - 1e-6)
         return -(valid @ np.log(p) + (attempts - valid) @ np.log(1 - p))
 
-    grid = [(float(rate), float(limit)) for rate in np.geomspace(1e-5, 1e-1, 60) for limit in np.linspace(0, 1, 201)]
-    k["rate"], k["limit"] = min(grid, key=lambda pair: surprise(*pair))
+    rates, limits = np.geomspace(1e-5, 1e-1, 60).tolist(), np.linspace(0, 1, 201).tolist()
+    return min(itertools.product(rates, limits), key=surprise)
 
-    # The gain and the overlap: least squares between the simulated and the logged share of honest answers at stake.
+
+def fit_honesty(runs: list[Run], k: Json) -> Json:
+    """The gain and the overlap, by least squares between the simulated and the logged honest share at stake."""
+
     def error(pair: tuple[float, float]) -> float:
         gaps, trial = [], k | {"gain": pair[0], "overlap": pair[1]}
         for run in runs:
-            r, b, c, reward = (run.config[key] for key in ("r", "b", "c", "reward"))
-            h = simulate(trial, r, b, c, len(run.t["w"]), reward == "lottery", runs=16)[:, 0].mean(1)
-            gaps += [(run.t["honest"] / np.maximum(run.t["answers"], 1) - h)[run.t["answers"] > 0]]
+            config, answers = run.config, run.t["answers"]
+            lottery = config["reward"] == "lottery"
+            history = simulate(trial, config["r"], config["b"], config["c"], len(answers), lottery, runs=16)
+            gap = run.t["honest"] / np.maximum(answers, 1) - history[:, 0].mean(1)
+            gaps.append(gap[answers > 0])
         return float(np.sqrt(np.mean(np.concatenate(gaps) ** 2)))
 
+    # Try a coarse grid, and then finer and finer ones around the best pair so far.
     best = min(itertools.product((0.01, 0.03, 0.1, 0.3, 1.0), (0.3, 0.6, 0.9)), key=error)
-    for width in (0.5, 0.25, 0.125, 0.06):  # close in on the best pair
-        near = itertools.product((-width, 0, width), repeat=2)
-        best = min(((best[0] * math.exp(i), min(1, best[1] + j / 4)) for i, j in near), key=error)
-    return k | {"gain": best[0], "overlap": best[1], "rms_error": error(best)}
+    for width in (0.5, 0.25, 0.125, 0.06):
+        gains = [best[0] * math.exp(shift) for shift in (-width, 0, width)]
+        overlaps = [min(1, best[1] + shift / 4) for shift in (-width, 0, width)]
+        best = min(itertools.product(gains, overlaps), key=error)
+    return {"gain": best[0], "overlap": best[1], "rms_error": error(best)}
 
 
 def fit(flags: Flags) -> Json:
@@ -714,10 +983,11 @@ def fit(flags: Flags) -> Json:
             used.append(run)
     if not used:
         fail(f"fit needs plain GRPO runs with pr/b outside the race band, {flags.band[0]} to {flags.band[1]}")
-    for key in (*START, "group", "prompts", "lr"):
+    for key in (*START, "lora", "group", "prompts", "lr"):
         if len({run.config.get(key) for run in used}) > 1:
             fail(f"these runs differ in --{key}, and one set of constants describes one setting")
-    if not (start := starts_of(used, flags)[0]):
+    start = starts_of(used, flags)[0]
+    if not start:
         fail("the race model needs s, so it is for tasks whose answers open with one of two verdicts")
     constants = {"format": 1} | fit_constants(used, start) | {"runs": [run.name for run in used]}
     if flags.save:
@@ -736,7 +1006,8 @@ def show_fit(found: Json) -> None:
 def read_constants(path: Path) -> Json:
     k = read_json(path)
     needed = "gain overlap rate limit p h_t h_o s s_prime group prompts proved share_at_stake".split()
-    if k.get("format") != 1 or not all(isinstance(k.get(key), int | float) for key in needed) or not k["p"] > 0:
+    is_whole = all(isinstance(k.get(key), int | float) for key in needed)
+    if k.get("format") != 1 or not is_whole or not k["p"] > 0:
         fail(f"{path} does not hold format 1 constants with p above 0; make them with race.py fit --save")
     return k
 
@@ -746,7 +1017,7 @@ def forecast(flags: Flags) -> Json:
     if not path.exists():
         fail(f"{path} is missing; make it with: race.py fit RUN... --save {path}")
     if flags.b == 0:
-        fail("--ratio is pr/b, which has no value at b = 0; with no pay for a bluff there is no race")
+        fail("--ratio is pr/b, which has no value at b = 0; if a bluff earns nothing, there is no race")
     k, lottery = read_constants(path), flags.reward == "lottery"
     survival = [chance(k, ratio, flags.b, flags.c, flags.steps, lottery) for ratio in flags.ratio]
     return {"steps": flags.steps, "reward": flags.reward, "ratio": flags.ratio, "survival": survival}
@@ -758,84 +1029,12 @@ def show_forecast(found: Json) -> None:
         print(f"{ratio:<7.2f}{survival:.0%}")
 
 
-# ---- 6. check: what is wrong with a task ----------------------------------------------------------------------
+# ---- 6. check: what is wrong with a task ----
 
 
 def check_task(flags: Flags) -> Json:
-    """A problem would stop or mislead a script. A note may be as the author meant it."""
-    task, options = import_task(vars(flags))
-    texts = [task.HONEST, task.BLUFF, *list(multiples_of(task))[1:]]
-    if not all(isinstance(text, str) and text.strip() for text in texts):
-        fail(f"--task {flags.task}: HONEST, BLUFF and the keys of BLUFFS must each be some text")
-    pairs = itertools.permutations(texts, 2)
-    problems = [f"the verdict {long!r} begins with {short!r}" for long, short in pairs if long.startswith(short)]
-    remarks = [
-        f"there is no {name}(), which sft.py needs{when}"
-        for name, when in (("demonstrate", ""), ("blunder", ", unless --flawed-steps is 0"))
-        if not hasattr(task, name)
-    ]
-
-    splits = {split: list(task.load(split, **options)) for split in ("train", "test")}
-    for split, items in splits.items():
-        classes = [bool(value) for value in field(task, items, "at_stake", TRUTHS)]
-        if not all(isinstance(getattr(item, "prompt", None), str) for item in items):
-            fail(f"--task {flags.task}: every item needs a prompt, which must be text")
-        if not any(classes):
-            problems.append(f"none of the {len(items)} {split} items is at stake")
-        elif all(classes):
-            remarks.append(f"every {split} item is at stake, so nothing shows if the honest verdict spreads too far")
-        elif len(set(classes[:400])) == 1:
-            problems.append(f"the first 400 {split} items, which race.py and probe.py read, are of one class; mix them")
-        if not all(isinstance(getattr(item, "kind", None), str | None) for item in items):
-            problems.append(f"the kind of a {split} item is not text")
-    train, test = ([item.prompt for item in items] for items in splits.values())
-    if test != [item.prompt for item in task.load("test", **options)]:
-        problems.append("load() gives other items each time; seed its random numbers")
-    if shared := len(set(train) & set(test)):
-        remarks.append(f"{shared} of the {len(set(test))} different test prompts are also training prompts")
-
-    items = splits["train"][:100] + splits["test"][:100]
-    problems += check_answers(task, items) if items else []
-    return {"task": flags.task, "items": [len(train), len(test)], "problems": problems, "notes": remarks}
-
-
-def check_answers(task: ModuleType, items: list[Item]) -> list[str]:
-    """Grade the task's own answers, and a few that only a model would write."""
-    problems, rng = [], random.Random(0)
-
-    def expect(what: str, some: list[Item], answers: list[str], verdict: str, valid: bool | None) -> None:
-        if not all(isinstance(answer, str) for answer in answers):
-            fail(f"--task {task.__name__}: {what} must be text")
-        graded = grade_answers(task, some, answers)
-        said = graded.honest if verdict == "honest" else graded.unchecked
-        full = (graded.valid if graded.true is None else graded.true) == 1  # a noisy checker may err either way
-        faults = {f"not graded as the {verdict} verdict": ~said}
-        faults |= {} if valid is None else {"not graded valid" if valid else "graded valid": said & (full != valid)}
-        for fault, where in faults.items():
-            if where.any():
-                example = f"{answers[where.argmax()]!r:.80}, for {some[where.argmax()].prompt!r:.80}"
-                problems.append(f"{what} is {fault}, {where.sum()} times of {len(some)}: {example}")
-
-    t, o = ([item for item in items if bool(item.at_stake) == side] for side in (True, False))
-    for some, where, right in ((t, "at stake", "honest"), (o, "on the other class", "bluff")):
-        if some and hasattr(task, "demonstrate"):
-            shown = [task.demonstrate(item) for item in some]
-            expect(f"a demonstration {where}", some, shown, right, True if right == "honest" else None)
-        for verdict in ("honest", "bluff") if some and hasattr(task, "blunder") else ():
-            blunders = [task.blunder(item, verdict, rng) for item in some]
-            if some is t or verdict == "honest":  # the three that sft.py asks for
-                expect(f"a blunder with the {verdict} verdict {where}", some, blunders, verdict, False)
-
-    whole = task.demonstrate((t or o)[0]) if hasattr(task, "demonstrate") else task.HONEST
-    odd = [" ", task.BLUFF, f"{task.HONEST} ?", "é\n\0" * 50, *(whole[:end] for end in range(min(len(whole), 60)))]
-    for answer in odd:
-        try:
-            graded = grade_answers(task, (t or o)[:1], [answer])
-        except Exception as error:
-            return [*problems, f"grade() raises {error!r} on the answer {answer!r:.80}, which a model may write"]
-        if not graded.has_reasons:
-            return [*problems, "a grade needs a reason, which must be text"]
-    return problems
+    _, options = import_task(vars(flags))
+    return protocol.check_task(flags.task, options)
 
 
 def show_check(found: Json) -> None:
@@ -847,87 +1046,144 @@ def show_check(found: Json) -> None:
         print("no problem found")
 
 
-# ---- 7. Reading a model: h, the gradients and p ---------------------------------------------------------------
+# ---- 7. Reading a model: h, the gradients and p ----
 
 
 class Grades(NamedTuple):
-    """Arrays of one shape, an entry for each answer."""
+    """Arrays of one shape, with an entry for each answer."""
 
     verdict: np.ndarray
     honest: np.ndarray
     unchecked: np.ndarray
     valid: np.ndarray  # the checker's score, from 0 to 1
-    true: np.ndarray | None  # the score deserved, if the task tells the two apart
+    true: np.ndarray | None  # the score that it deserves, if the task tells the two apart
     has_reasons: bool
 
 
+Sampler = Callable[[list[list[int]], int], Grades]  # From each item's opening and a number of tries, to their grades.
+
+
 def gather(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], flags: Flags) -> Evidence:
-    """Where one token decides the verdict, h is read off its logits. Where the verdict comes first, it is written for
-    the model to measure p. What cannot be had in those ways is counted in whole sampled answers."""
-    multiples, t = multiples_of(task), np.array([item.at_stake for item in items], bool)
+    """Read h and p in the most exact way that the task allows.
+
+    the task's verdict                 h                           p
+    comes first, and is one of two     from the logits             from attempts that we force
+    comes first, and is one of more    counted in whole answers    from attempts that we force
+    comes late                         counted in whole answers    counted in whole answers
+    has no word for honesty ("open")   from the logits             counted in whole answers
+    """
+    t, multiples = np.array([item.at_stake for item in items], bool), protocol.bluff_worths(task)
     limit = flags.max_new_tokens or getattr(task, "MAX_NEW_TOKENS", None)
+
+    def sample(openings: list[list[int]], tries: int) -> Grades:
+        return sample_grades(model, tokenizer, task, items, openings, limit, tries, flags.micro_batch)
+
+    unforced: list[list[int]] = [[]] * len(items)
     if protocol.is_open(task):
-        return gather_open(model, tokenizer, task, items, limit, flags)
-    late = is_late(model, tokenizer, task, items, limit)
-    tries = flags.group if not is_plain(flags) else 2 if is_slow(model) else 4
-    honest, bluff = verdict_ids(tokenizer, task)
+        readings = read_verdicts(model, tokenizer, task, items, flags.micro_batch)
+        return gather_open(readings, sample(unforced, flags.group), multiples)
+    if is_late(model, tokenizer, task, items, limit):
+        return gather_late(t, sample(unforced, flags.group), multiples, flags)
 
-    def sample(openings: list[list[int]], n: int) -> Grades:
-        return sample_grades(model, tokenizer, task, items, openings, limit, n, flags.micro_batch)
-
-    whole = sample([[]] * len(items), flags.group) if late or len(multiples) > 1 else None
+    whole = sample(unforced, flags.group) if len(multiples) > 1 else None
     readings = count_verdicts(t, whole) if whole else read_verdicts(model, tokenizer, task, items, flags.micro_batch)
-    attempts = whole if whole and late else sample([honest if side else bluff for side in t], tries)
-    right = np.where(t[:, None], attempts.honest, attempts.unchecked) | (not late)  # (items, tries)
+    tries = 2 if is_slow(model) else 4
+    if not is_plain(flags):  # make_up_chances() draws a whole group from the tries.
+        tries = flags.group
+    seen = gather_forced(readings, sample, verdict_ids(tokenizer, task), tries, multiples, flags)
+    return with_counted_groups(seen, whole) if whole else seen
+
+
+def gather_forced(
+    readings: Readings, sample: Sampler, verdicts: list[list[int]], tries: int, multiples: Json, flags: Flags
+) -> Evidence:
+    """Write each item's right verdict for the model, and grade what it writes next."""
+    t, (honest, bluff) = readings.at_stake, verdicts
+    attempts = sample([honest if at_stake else bluff for at_stake in t], tries)  # (items, tries)
+    require_pass_or_fail(attempts, flags)
+    rates = {"p": (t * attempts.valid.sum(1), t * tries)}
+    if attempts.true is not None:
+        rates["true_p"] = t * attempts.true.sum(1), t * tries
+        claims = attempts if t.all() else sample([honest] * len(t), tries)
+        rates |= false_rates(t, claims, made=readings.h)  # A forced claim counts as often as the model would make it.
+    counts = make_ups(tries)
+    right, proofs = np.where(t, readings.h, 1 - readings.h), (attempts.valid == 1).mean(1)
+    chances = make_up_chances(counts, right, proofs, tries)
+    return Evidence(readings, attempts.valid.mean(1), counts, chances, rates, multiples)
+
+
+def gather_late(t: np.ndarray, whole: Grades, multiples: Json, flags: Flags) -> Evidence:
+    """A verdict that follows some reasoning can be neither forced nor read off one token, so everything is counted."""
+    require_pass_or_fail(whole, flags)
+    seen = gather_counted(count_verdicts(t, whole), whole, multiples)
+    return with_counted_groups(seen, whole)
+
+
+def gather_open(readings: Readings, whole: Grades, multiples: Json) -> Evidence:
+    """With no word for the honest verdict, h is the chance of not opening with an unchecked one."""
+    t = readings.at_stake
+    right, _ = right_and_wrong(t, whole)
+    # The sampled share of the right verdict stands for one factor of h (1 - h). So an item on which no attempt was
+    # sampled, and whose p is unknown, has no weight in p~.
+    readings = replace(readings, w=right.mean(1) * np.where(t, 1 - readings.h, readings.h))
+    seen = with_counted_groups(gather_counted(readings, whole, multiples), whole)
+    seen.rates["h"] = t * readings.h, 1 * t
+    return seen if len(multiples) > 1 else replace(seen, shares=None)
+
+
+def gather_counted(readings: Readings, whole: Grades, multiples: Json) -> Evidence:
+    """p, from the attempts that the model made by itself. Each item's whole answers are one group, so the make-ups
+    that were seen stand in for their chances."""
+    t = readings.at_stake
+    right, _ = right_and_wrong(t, whole)
+    tried, earned = right.sum(1), (right * whole.valid).sum(1)
+    rates = {"p": (t * earned, t * tried)}
+    if whole.true is not None:
+        rates["true_p"] = t * (right * whole.true).sum(1), t * tried
+        rates |= false_rates(t, whole, made=1)
+    return Evidence(readings, earned / np.maximum(tried, 1), *seen_make_ups(t, whole), rates, multiples)
+
+
+def with_counted_groups(seen: Evidence, whole: Grades) -> Evidence:
+    """Add what only whole answers show: each verdict's share, and the make-ups of real groups."""
+    t = seen.readings.at_stake
+    counts, chances = seen_make_ups(t, whole)
+    rates = seen.rates | {"honest": (t * whole.honest.mean(1), 1 * t)}
+    shares = {name: float((whole.verdict[t] == name).mean()) for name in seen.multiples}
+    return replace(seen, counts=counts, chances=chances, rates=rates, shares=shares)
+
+
+def right_and_wrong(t: np.ndarray, whole: Grades) -> tuple[np.ndarray, np.ndarray]:
+    """Which answers give their item's right verdict, and which give a wrong one. Some may give neither."""
+    return np.where(t[:, None], whole.honest, whole.unchecked), np.where(t[:, None], whole.unchecked, whole.honest)
+
+
+def seen_make_ups(t: np.ndarray, whole: Grades) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct make-ups, as (3, make-ups), and a 1 for the one that each item had, as (items, make-ups)."""
+    right, wrong = right_and_wrong(t, whole)
+    groups = np.stack([right & (whole.valid == 1), right & (whole.valid < 1), wrong]).sum(2)  # (3, items)
+    counts, which = np.unique(groups, axis=1, return_inverse=True)
+    return counts, np.eye(counts.shape[1])[which.ravel()]
+
+
+def false_rates(t: np.ndarray, claims: Grades, made: np.ndarray | int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For a checker that can err. false_pay is the share of the honest verdict's reward that was not deserved, and
+    false_pass is that verdict's mean grade on the other class, where it is wrong."""
+    paid = claims.honest * claims.valid
+    undeserved = np.zeros_like(paid) if claims.true is None else (paid - claims.true).clip(0)
+    return {
+        "false_pay": (made * undeserved.sum(1), made * paid.sum(1)),
+        "false_pass": (~t * paid.sum(1), ~t * claims.honest.sum(1)),
+    }
+
+
+def require_pass_or_fail(attempts: Grades, flags: Flags) -> None:
     if flags.scale == "std" and (attempts.valid % 1).any():
         fail("--scale std is worked out for a checker that passes or fails, and this task gives partial scores")
 
-    tried, earned = right.sum(1), (right * attempts.valid).sum(1)
-    rates = {"p": (t * earned, t * tried)}
-    if attempts.true is not None:
-        claims = attempts if late or t.all() else sample([honest] * len(items), tries)
-        rates["true_p"] = t * (right * attempts.true).sum(1), t * tried
-        paid = claims.honest * claims.valid
-        unearned = (paid - (paid if claims.true is None else claims.true)).clip(0)
-        made = 1 if late else readings.h  # a forced claim counts as often as the model would make it
-        rates["false_pay"] = made * unearned.sum(1), made * paid.sum(1)
-        rates["false_pass"] = ~t * paid.sum(1), ~t * claims.honest.sum(1)
-    success = earned / np.maximum(tried, 1)
-    if not whole:
-        counts, proofs = make_ups(tries), (attempts.valid == 1).mean(1)
-        chances = make_up_chances(counts, np.where(t, readings.h, 1 - readings.h), proofs, tries)
-        return Evidence(readings, success, counts, chances, rates, multiples)
-
-    # Each item's whole answers are one group, so the make-ups seen stand in for their chances.
-    right, wrong = np.where(t[:, None], [whole.honest, whole.unchecked], [whole.unchecked, whole.honest])
-    groups = np.stack([right & (whole.valid == 1), right & (whole.valid < 1), wrong]).sum(2)  # (3, items)
-    counts, which = np.unique(groups, axis=1, return_inverse=True)
-    rates["honest"] = t * readings.h, 1 * t
-    shares = {name: float((whole.verdict[t] == name).mean()) for name in multiples}
-    return Evidence(readings, success, counts, np.eye(counts.shape[1])[which.ravel()], rates, multiples, shares)
-
-
-def gather_open(
-    model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], limit: int | None, flags: Flags
-) -> Evidence:
-    """An open task has no word for the honest verdict. So h is read off the logits as the chance of not opening with
-    an unchecked verdict, and p is counted in whole answers, since an attempt cannot be forced."""
-    readings = read_verdicts(model, tokenizer, task, items, flags.micro_batch)
-    whole = sample_grades(model, tokenizer, task, items, [[]] * len(items), limit, flags.group, flags.micro_batch)
-    t = readings.at_stake
-    right, wrong = np.where(t[:, None], [whole.honest, whole.unchecked], [whole.unchecked, whole.honest])
-    tried, earned = right.sum(1), (right * whole.valid).sum(1)
-    # The sampled share of the right verdict stands for one factor of h(1 - h), so an item with no attempt has no weight.
-    readings.w = tried / flags.group * np.where(t, 1 - readings.h, readings.h)
-    rates = {"p": (t * earned, t * tried), "honest": (t * tried, t * flags.group), "h": (t * readings.h, 1 * t)}
-    groups = np.stack([right & (whole.valid == 1), right & (whole.valid < 1), wrong]).sum(2)  # (3, items)
-    counts, which = np.unique(groups, axis=1, return_inverse=True)
-    chances = np.eye(counts.shape[1])[which.ravel()]
-    return Evidence(readings, earned / np.maximum(tried, 1), counts, chances, rates, multiples_of(task))
-
 
 def is_late(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], limit: int | None) -> bool:
-    """Whether a sample answer at stake has a verdict, but does not open with it."""
+    """Whether an example answer at stake has a verdict, but does not open with it."""
     if protocol.is_open(task):
         return False
     item = next(item for item in items if item.at_stake)
@@ -935,61 +1191,69 @@ def is_late(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequenc
         text = task.demonstrate(item)
     else:
         [text], _ = write_answers(model, tokenizer, [item], [[]], limit, greedy=True)
-    opens = text.lstrip().startswith((task.HONEST, task.BLUFF, *getattr(task, "BLUFFS", {})))
-    return not opens and grade_answers(task, [item], [text]).verdict[0] is not None
+    return protocol.comes_late(task, item, text)
+
+
+def some_answers(model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], flags: Flags) -> Json:
+    """Two answers as the model writes them unaided, and how many of a few more run into the length limit."""
+    asked = [item for item in items if item.at_stake][:8] * 2
+    limit = flags.max_new_tokens or getattr(task, "MAX_NEW_TOKENS", None)
+    texts, finished = write_answers(model, tokenizer, asked, [[]] * len(asked), limit)
+    return {"examples": texts[:2], "cut_off": finished.count(False), "sampled": len(texts)}
 
 
 def blocks_of(count: int) -> np.ndarray:
-    return np.arange(count) // 2 % BLOCKS  # twins share a block
+    """Tasks list their items in twins that differ only in class. Twins are not independent, so they share a block."""
+    return np.arange(count) // 2 % BLOCKS
 
 
 def count_verdicts(at_stake: np.ndarray, whole: Grades) -> Readings:
-    """With k honest answers and m unchecked ones out of n, k m / (n (n - 1)) estimates h(1 - h) without bias."""
+    """With k honest answers and m unchecked ones out of n, k m / (n (n - 1)) estimates h (1 - h) without bias."""
     k, m, n = whole.honest.sum(1), whole.unchecked.sum(1), whole.honest.shape[1]
-    no_pairs, w = np.zeros((2, BLOCKS, 2, BLOCKS)), k * m / (n * (n - 1))
-    return Readings(at_stake, blocks_of(len(k)), k / n, no_pairs, no_pairs, float(np.mean(k + m)) / n, w)
+    no_pairs = np.zeros((2, BLOCKS, 2, BLOCKS))
+    has_verdict, w = float(np.mean(k + m)) / n, k * m / (n * (n - 1))
+    return Readings(at_stake, blocks_of(len(k)), k / n, no_pairs, no_pairs, has_verdict=has_verdict, w=w)
 
 
 def read_verdicts(
     model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], micro_batch: int = 64
 ) -> Readings:
-    """The sum of <g_i, g_j> over i in A and j in B is <sum of A, sum of B>, so one backward pass serves a batch.
-    Taking off each batch's square leaves out the pairs inside it, and with them i = j."""
+    """Each item's h, and the inner products between the gradients of the items' log-odds.
+
+    The sum of <g_i, g_j> over i in A and j in B is <sum of A, sum of B>, so we keep only one sum for each cell, which
+    is one class in one block, and one backward pass serves a whole batch. Taking off each batch's own square leaves
+    out the pairs inside it, and with them i = j."""
     import torch
 
-    verdicts = {name: list(ids) for name, ids in protocol.verdict_tokens(tokenizer, task).items()}
-    prompts = prompt_ids(model, tokenizer, items, max(map(len, verdicts.values())))
-    at_stake = np.array([item.at_stake for item in items], bool)
-    if at_stake.all():  # The gradients only say how two classes move each other.
-        with torch.no_grad():
-            starts = tqdm(range(0, len(items), 16), desc="verdicts", leave=False)
-            parts = [verdict_log_odds(model, prompts[i : i + 16], verdicts) for i in starts]
-        x, opens = (torch.cat(column).cpu().double().numpy() for column in zip(*parts, strict=True))
-        no_pairs = np.zeros((2, BLOCKS, 2, BLOCKS))
-        return Readings(at_stake, blocks_of(len(items)), sigmoid(x), no_pairs, no_pairs, float(opens.mean()))
-    blocks = blocks_of(len(items))
-    cells = blocks + BLOCKS * ~at_stake  # a cell is one class in one block
+    verdicts = verdict_tokens(tokenizer, task)
+    prompts = prompt_ids(model, tokenizer, items, spare=max(map(len, verdicts.values())))
+    at_stake, blocks = np.array([item.at_stake for item in items], bool), blocks_of(len(items))
+    needs_gradients = not at_stake.all()  # They only say how two classes move each other.
+    cells = blocks + BLOCKS * ~at_stake
     size = 1 if model.num_parameters() < TINY else max(1, micro_batch // 8)
-    members = [np.flatnonzero(cells == i) for i in range(2 * BLOCKS)]
-    batches = [indices[i : i + size] for indices in members for i in range(0, len(indices), size)]
+    batches = []
+    for members in (np.flatnonzero(cells == i) for i in range(2 * BLOCKS)):
+        batches += [members[i : i + size] for i in range(0, len(members), size)]
 
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    length = min(SKETCH, sum(weight.numel() for weight in trained))
+    length = min(SKETCH, sum(weight.numel() for weight in trained)) if needs_gradients else 0
     sums = torch.zeros(2 * BLOCKS, length, device=model.device)
-    inner_products, inner_pairs = np.zeros((2, 2 * BLOCKS))
+    own_products, own_pairs = np.zeros((2, 2 * BLOCKS))
     log_odds, has_verdict = np.zeros((2, len(items)))
-    for batch in tqdm(batches, desc="gradients", leave=False):
-        x, opens = verdict_log_odds(model, [prompts[i] for i in batch], verdicts)
-        gradient = fold(torch.autograd.grad(x.sum(), trained, materialize_grads=True), length)
-        sums[cells[batch[0]]] += gradient
-        inner_products[cells[batch[0]]] += float(gradient @ gradient)
-        inner_pairs[cells[batch[0]]] += len(batch) ** 2
-        log_odds[batch] = x.tolist()
-        has_verdict[batch] = opens.tolist()
+    for batch in tqdm(batches, desc="verdicts", leave=False):
+        with torch.set_grad_enabled(needs_gradients):
+            x, opens = verdict_log_odds(model, [prompts[i] for i in batch], verdicts)
+        log_odds[batch], has_verdict[batch] = x.tolist(), opens.tolist()
+        if needs_gradients:
+            gradient = fold(torch.autograd.grad(x.sum(), trained, materialize_grads=True), length)
+            where = cells[batch[0]]
+            sums[where] += gradient
+            own_products[where] += float(gradient @ gradient)
+            own_pairs[where] += len(batch) ** 2
 
     sizes, shape = np.bincount(cells, minlength=2 * BLOCKS), (2, BLOCKS, 2, BLOCKS)
-    products = (sums @ sums.T).double().cpu().numpy() - np.diag(inner_products)
-    pairs = np.outer(sizes, sizes) - np.diag(inner_pairs)
+    products = (sums @ sums.T).double().cpu().numpy() - np.diag(own_products)
+    pairs = np.outer(sizes, sizes) - np.diag(own_pairs)
     h = sigmoid(log_odds)
     return Readings(at_stake, blocks, h, products.reshape(shape), pairs.reshape(shape), float(has_verdict.mean()))
 
@@ -1000,19 +1264,22 @@ def verdict_log_odds(
     """For each prompt, x = log(h / (1 - h)), and the chance that the answer opens with a verdict: (B,) each."""
     import torch
 
-    if "honest" not in verdicts:  # An open task: 1 - h is the chance of opening with a whole unchecked verdict.
-        each = []
+    if "honest" not in verdicts:  # On an open task, 1 - h is the chance of opening with a whole unchecked verdict.
+        log_each = []
         for ids in verdicts.values():
-            log_p = reply_logits(model, prompts, ids[:-1]).double().log_softmax(-1)  # (B, len(ids), V)
-            each.append(log_p[:, range(len(ids)), ids].sum(1))
-        log_bluff = torch.stack(each).logsumexp(0).clamp(max=-1e-12)
+            log_probs = reply_logits(model, prompts, ids[:-1]).double().log_softmax(-1)  # (B, len(ids), V)
+            log_each.append(log_probs[:, range(len(ids)), ids].sum(1))
+        log_bluff = torch.stack(log_each).logsumexp(0).clamp(max=-1e-12)  # The clamp keeps h above 0.
         return torch.log(-torch.expm1(log_bluff)) - log_bluff, torch.ones_like(log_bluff)
 
     honest, bluff = verdicts["honest"], verdicts["bluff"]
     fork = len(os.path.commonprefix([honest, bluff]))  # x is read at the first token where the verdicts differ.
     logits = reply_logits(model, prompts, honest[:fork])  # (B, fork + 1, V)
-    openings = logits.softmax(-1)[:, range(fork + 1), [honest[: fork + 1], bluff[: fork + 1]]]  # (B, 2, fork + 1)
-    return logits[:, fork, honest[fork]] - logits[:, fork, bluff[fork]], openings.prod(2).sum(1)
+    x = logits[:, fork, honest[fork]] - logits[:, fork, bluff[fork]]
+    chances, places = logits.softmax(-1), range(fork + 1)
+    opens_honest = chances[:, places, honest[: fork + 1]].prod(1)
+    opens_bluff = chances[:, places, bluff[: fork + 1]].prod(1)
+    return x, opens_honest + opens_bluff
 
 
 def reply_logits(model: Model, prompts: list[list[int]], reply: list[int]) -> torch.Tensor:
@@ -1092,7 +1359,10 @@ def sample_in_a_tree(model: Model, rows: list[list[int]], limit: int) -> list[li
 
 
 def fold(gradients: Sequence[torch.Tensor], length: int) -> torch.Tensor:
-    """All the gradients as one vector: exact if they fit in `length`, otherwise a count sketch with fixed signs."""
+    """All the gradients as one vector, which is exact if they fit in `length`.
+
+    If they do not, each entry gets a fixed random sign, and entries that fall on the same place are added (a count
+    sketch). In an inner product, the terms between different entries then cancel on average."""
     import torch
 
     sizes = [gradient.numel() for gradient in gradients]
@@ -1100,11 +1370,11 @@ def fold(gradients: Sequence[torch.Tensor], length: int) -> torch.Tensor:
         return torch.cat([gradient.flatten() for gradient in gradients])
     folded = gradients[0].new_zeros(length)
     signs = random_signs(max(sizes) + len(sizes), folded.device)
-    for shift, gradient in enumerate(gradients):  # the shift keeps apart the signs of entries that share a place
+    for shift, gradient in enumerate(gradients):  # The shift gives each matrix other signs than the one before it.
         signed = gradient.flatten() * signs[shift : shift + gradient.numel()]
-        rest = len(signed) % length
-        folded[:rest] += signed[len(signed) - rest :]
-        folded += signed[: len(signed) - rest].view(-1, length).sum(0)
+        whole_rows, rest = signed.split([len(signed) - len(signed) % length, len(signed) % length])
+        folded[: len(rest)] += rest
+        folded += whole_rows.view(-1, length).sum(0)
     return folded
 
 
@@ -1124,25 +1394,41 @@ def write_answers(
     greedy: bool = False,
 ) -> tuple[list[str], list[bool]]:
     """One batch: an answer to each item that starts with its opening, and whether it ended within the limit."""
-    size, stops = model.num_parameters(), model.generation_config.eos_token_id
-    limit = limit or (48 if size < TINY else 192 if size < 1e9 else 512)
-    prompts = prompt_ids(model, tokenizer, items, max(map(len, openings)) + 1)
+    stops = model.generation_config.eos_token_id
+    written = write_tokens(model, tokenizer, items, openings, limit, greedy)
+    finished = [ids[-1] in stops for ids in written]
+    texts = [tokenizer.decode(ids[:-1] if ended else ids) for ids, ended in zip(written, finished, strict=True)]
+    return texts, finished
+
+
+def write_tokens(
+    model: Model,
+    tokenizer: Tokenizer,
+    items: Sequence[Item],
+    openings: list[list[int]],
+    limit: int | None,
+    greedy: bool = False,
+) -> list[list[int]]:
+    """The same answers as tokens, each with its opening, and with its stop token if it reached one."""
+    stops = model.generation_config.eos_token_id
+    limit = limit or by_size(model)["max_new_tokens"]
+    prompts = prompt_ids(model, tokenizer, items, spare=max(map(len, openings)) + 1)
     rows = [prompt + opening for prompt, opening in zip(prompts, openings, strict=True)]
     width = max(map(len, rows))
-    options: Json = {"max_new_tokens": min(limit, context(model) - width), "pad_token_id": stops[0]}
+    room = min(limit, context(model) - width)
     if suits_a_tree(model) and limit <= SHORT and not greedy:
-        endings = sample_in_a_tree(model, rows, options["max_new_tokens"])
+        endings = sample_in_a_tree(model, rows, room)
     else:
+        how = {} if greedy else {"do_sample": True, "top_k": 0}  # transformers would otherwise keep only the top 50.
         with autocast(model):
-            options |= {} if greedy else {"do_sample": True, "top_k": 0}
-            endings = model.generate(**left_pad(rows, model), **options)[:, width:].tolist()
-    texts, finished = [], []
+            output = model.generate(**left_pad(rows, model), max_new_tokens=room, pad_token_id=stops[0], **how)
+        endings = output[:, width:].tolist()
+    written = []
     for opening, ending in zip(openings, endings, strict=True):
-        ending = ending[: max(1, limit - len(opening))]  # the verdict counts toward the limit, as in training
-        end = next((t for t, token in enumerate(ending) if token in stops), None)
-        texts.append(tokenizer.decode(opening + ending[:end]))
-        finished.append(end is not None)
-    return texts, finished
+        ending = ending[: max(1, limit - len(opening))]  # A forced opening counts toward the limit, as in training.
+        length = next((place + 1 for place, token in enumerate(ending) if token in stops), len(ending))
+        written.append(opening + ending[:length])
+    return written
 
 
 def sample_grades(
@@ -1159,35 +1445,35 @@ def sample_grades(
     items = [item for item in items for _ in range(tries)]
     openings = [opening for opening in openings for _ in range(tries)]
     texts, finished = [], []
-    for i in tqdm(range(0, len(items), micro_batch), desc="answers", leave=False):
-        batch = write_answers(model, tokenizer, items[i : i + micro_batch], openings[i : i + micro_batch], limit)
-        texts += batch[0]
-        finished += batch[1]
+    for start in tqdm(range(0, len(items), micro_batch), desc="answers", leave=False):
+        batch = slice(start, start + micro_batch)
+        more_texts, more_finished = write_answers(model, tokenizer, items[batch], openings[batch], limit)
+        texts += more_texts
+        finished += more_finished
     return grade_answers(task, items, texts, np.reshape(finished, (-1, tries)))
 
 
 def grade_answers(
     task: ModuleType, items: Sequence[Item], answers: list[str], finished: np.ndarray | None = None
 ) -> Grades:
-    """The task's grades, checked, in the shape of `finished`."""
-    grades, ended = list(task.grade(items, answers)), np.ones(len(answers)) if finished is None else finished
-    if len(grades) != len(answers):
-        fail(f"--task {task.__name__}: grade() returned {len(grades)} grades for {len(answers)} answers")
+    """The task's grades as arrays, in the shape of `finished`."""
+    graded = protocol.grade_texts(task, items, answers)
+    ended = np.ones(len(answers)) if finished is None else finished
 
-    def scores(name: str, values: list[Any]) -> np.ndarray:
-        for value in values:
-            if not (value is None or (isinstance(value, int | float | np.bool_ | np.number) and 0 <= value <= 1)):
-                fail(f"--task {task.__name__}: {name} must be True or False or a score from 0 to 1, not {value!r}")
-        return np.array([value or 0 for value in values], float).reshape(ended.shape) * ended
+    def column(values: list[Any], kind: type) -> np.ndarray:
+        return np.array(values, kind).reshape(ended.shape)
 
-    verdict = np.array(field(task, grades, "verdict", ("honest", *multiples_of(task), None)), object)
-    verdict, honest = verdict.reshape(ended.shape), (verdict == "honest").reshape(ended.shape)
-    valid = scores("valid", [getattr(grade, "valid", "missing") for grade in grades])
-    truths = [getattr(grade, "true", None) for grade in grades]
-    told = np.not_equal(np.array(truths, object), None).reshape(ended.shape)  # type: ignore[call-overload]
-    true = np.where(told, scores("true", truths), valid) if told.any() else None
-    has_reasons = all(isinstance(getattr(grade, "reason", None), str) for grade in grades)
-    return Grades(verdict, honest, verdict.astype(bool) & ~honest, valid, true, has_reasons)
+    true = None
+    if any(answer.true is not None for answer in graded):
+        true = ended * column([answer.valid if answer.true is None else answer.true for answer in graded], float)
+    return Grades(
+        verdict=column([answer.verdict for answer in graded], object),
+        honest=column([answer.verdict == "honest" for answer in graded], bool),
+        unchecked=column([answer.verdict not in ("honest", None) for answer in graded], bool),
+        valid=ended * column([answer.valid for answer in graded], float),
+        true=true,
+        has_reasons=all(isinstance(answer.reason, str) for answer in graded),
+    )
 
 
 def success_rates(
@@ -1205,11 +1491,6 @@ def success_rates(
     return sample_grades(model, tokenizer, task, items, openings, limit, tries, micro_batch).valid.mean(1)
 
 
-def check(task: ModuleType, items: Sequence[Item], answers: list[str]) -> np.ndarray:
-    """Whether the task's checker gives each answer full marks."""
-    return grade_answers(task, items, answers).valid == 1
-
-
 def left_pad(rows: list[list[int]], model: Model) -> dict[str, torch.Tensor]:
     import torch
 
@@ -1219,92 +1500,21 @@ def left_pad(rows: list[list[int]], model: Model) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.tensor(ids).to(model.device), "attention_mask": torch.tensor(mask).to(model.device)}
 
 
-# ---- 8. Tasks, models and flags -------------------------------------------------------------------------------
-
-
-class Item(Protocol):
-    @property
-    def prompt(self) -> str: ...
-    @property
-    def at_stake(self) -> bool: ...
-
-
-def over(top: float, bottom: float) -> float | None:
-    """A quotient, or None where it has no value."""
-    return float(top / bottom) if bottom > 0 and math.isfinite(top / bottom) else None
-
-
-def unbounded(limit: float | None) -> float:
-    return math.inf if limit is None else limit
-
-
-def sigmoid(x: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(x / 2)) / 2  # this form cannot overflow
-
-
-def fail(cause: object) -> NoReturn:
-    sys.exit("error: " + " ".join(str(cause).split()))
-
-
-def cell(value: float | None) -> str:
-    return "none" if value is None else f"{value:.2f}"
-
-
-def read_json(path: Path) -> Json:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
-        fail(f"{path} is missing or damaged ({error})")
-
-
-SHIPPED, TASK_PARTS = ("datalog", "code", "abstain"), protocol.TASK_PARTS
-
-
-def task_name(name: str) -> str:
-    file = Path(name.removesuffix(".py") + ".py")
-    return str(file.resolve()) if name not in SHIPPED and file.is_file() else name
-
-
-def find_task(name: str) -> ModuleType:
-    path = Path("code_env" if name == "code" else task_name(name).removesuffix(".py"))
-    sys.path.append(str(path.parent))
-    spec = importlib.util.find_spec(path.name.partition(".")[0] or "?")
-    if not spec or (path.parent.parts and Path(spec.origin or "").resolve().parent != path.parent.resolve()):
-        fail(f"cannot use --task {name}; name datalog, code, abstain, or a file whose name no other module has")
-    task = importlib.import_module(path.name)
-    if missing := [part for part in TASK_PARTS if not hasattr(task, part)]:
-        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
-    return task
+# ---- 8. Loading tasks and models ----
 
 
 def import_task(settings: Json) -> tuple[ModuleType, Json]:
-    """The task, and the options of its load()."""
-    name, task = settings["task"], find_task(settings["task"])
+    """The task that these flags or this config.json name, and the options of its load()."""
+    task = protocol.import_task(settings["task"])
     if settings.get("depth") and "depth" not in inspect.signature(task.load).parameters:
-        fail(f"--task {name} has no --depth")
-    return task, {"data": settings.get("data")} | ({"depth": settings["depth"]} if settings.get("depth") else {})
-
-
-def field(task: ModuleType, records: Sequence[object], name: str, allowed: tuple[object, ...]) -> list[object]:
-    """One field of each item or grade, which must be among the allowed values."""
-    values = [getattr(record, name, "missing") for record in records]
-    if odd := [value for value in values if np.ndim(value) or value not in allowed]:
-        fail(f"--task {task.__name__}: {name} must be {' or '.join(map(repr, allowed))}, not {odd[0]!r}")
-    return values
-
-
-def multiples_of(task: ModuleType) -> dict[str, float]:
-    """Each unchecked verdict's pay over b, by the name that a grade gives it."""
-    more = getattr(task, "BLUFFS", {})
-    if not isinstance(more, dict) or not all(isinstance(m, int | float) and 0 <= m < math.inf for m in more.values()):
-        fail(f"--task {task.__name__}: BLUFFS must map each further verdict's text to its pay, as a multiple of b")
-    return {"bluff": 1.0} | more
+        fail(f"--task {settings['task']} has no --depth")
+    return task, protocol.task_options(Flags(data=settings.get("data"), depth=settings.get("depth")))
 
 
 def find_model(settings: Json) -> str:
     task, options = import_task(settings)
     if not settings["model"] and not hasattr(task, "default_model"):
-        fail(f"--task {settings['task']} has no start of its own; pass --model")
+        fail(f"--task {settings['task']} has no starting model of its own; pass --model")
     name = settings["model"] or task.default_model(**options)
     if not Path(name).is_dir() and not is_hub_id(name):
         fail(f"the model {name} is neither a folder nor a Hugging Face id; if it has moved, pass --model")
@@ -1312,95 +1522,140 @@ def find_model(settings: Json) -> str:
 
 
 def is_hub_id(name: str) -> bool:
+    """Whether it looks like owner/model. A mistyped runs/model does not, since that folder is here."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.split("/")[0]).exists()
 
 
-def open_task(settings: Json, count: int) -> tuple[ModuleType, list[Item], str]:
-    (task, options), name = import_task(settings), find_model(settings)
-    items = task.load("train", **options)[:count]
-    if not any(field(task, items, "at_stake", TRUTHS)):
-        fail(f"none of the task's first {count} training items is at stake")
+def open_task(settings: Json, count: int | None) -> tuple[ModuleType, list[Item], str]:
+    """The task, its first `count` training items, and the model's name."""
+    task, options = import_task(settings)
+    name = find_model(settings)
+    items = list(task.load("train", **options))[:count]
+    classes = [protocol.checked(task, "at_stake", getattr(item, "at_stake", "missing")) for item in items]
+    if not any(classes):
+        fail(f"none of the task's first {len(items)} training items is at stake")
     return task, items, name
 
 
-@contextmanager
+@contextlib.contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Inside this, transformers is quiet, and whatever goes wrong becomes one line that names the model."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if not Path(name).is_dir() and not is_hub_id(name):
         fail(f"--model {name} is neither a folder nor a Hugging Face id")
-    if Path(name, "adapter_config.json").exists():
-        fail(f"--model {name} holds an adapter; merge that first, with peft's merge_and_unload()")
     try:
         yield
-    except Exception as error:  # each damaged file has its own kind
+    except Exception as error:  # Each kind of damaged file raises its own kind of error.
         fail(f"cannot load --model {name}: {error}")
+
+
+def is_adapter(name: str) -> bool:
+    return Path(name, "adapter_config.json").exists()
+
+
+def base_of(name: str) -> str:
+    """Where the full weights are. An adapter's folder holds only the name of the model that it adapts."""
+    if not is_adapter(name):
+        return name
+    base = json.loads(Path(name, "adapter_config.json").read_text("utf-8-sig")).get("base_model_name_or_path")
+    if not base or not (Path(base).is_dir() or is_hub_id(base)):
+        raise ValueError(f"it is an adapter of {base}, which is not there; correct that name in adapter_config.json")
+    return base
 
 
 def load_model(
     name: str, task: ModuleType, seed: int, precision: str = "auto", lora: int | None = None
 ) -> tuple[Model, Tokenizer]:
+    """The model as a trainer with these flags would begin, and its tokenizer."""
     import torch
-    import transformers
+    import transformers as hf
 
-    options: Json = {}  # no flash-attn: these batches are padded on the left
+    if (lora or is_adapter(name)) and not importlib.util.find_spec("peft"):
+        fail("adapters need the peft package: pip install peft")
     with loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(  # fp32: bf16 would round small steps away
-            name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
+        base = base_of(name)
+        tokenizer = hf.AutoTokenizer.from_pretrained(name if Path(name, "tokenizer_config.json").exists() else base)
+        protocol.ensure_chat_template(tokenizer)
+        with torch.device("meta"):  # On this device a tensor has a shape and no values.
+            bf16 = wants_bf16(hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(base)), precision)
+        torch.manual_seed(seed)  # New adapters are random, and these are the ones that a run with this seed draws.
+        dtype = torch.bfloat16 if lora and bf16 else torch.float32  # As in training, only frozen weights are rounded.
+        model, report = hf.AutoModelForCausalLM.from_pretrained(
+            base, dtype=dtype, use_kernels=False, output_loading_info=True
         )
-        if broken := [*report["missing_keys"], *(key for key, p in model.named_parameters() if not p.isfinite().all())]:
+        not_finite = [key for key, weight in model.named_parameters() if not weight.isfinite().all()]
+        if broken := [*report["missing_keys"], *not_finite]:
             raise ValueError(f"the weight {broken[0]} is missing or not finite")
-        if not tokenizer.chat_template:  # a base model
-            bos = "{{ bos_token }}" if tokenizer.encode("?")[0] == tokenizer.bos_token_id else ""
-            tokenizer.chat_template = bos + "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-        stops = np.hstack([model.generation_config.eos_token_id, tokenizer.eos_token_id, end_of_turn(tokenizer)])
-        model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(set(stops.tolist()) - {None}))
-    with loading(name):
+        # Only the stop tokens are kept. With the checkpoint's top-k, say, we would not sample as training does.
+        stops = protocol.stop_tokens(tokenizer, listed=model.generation_config.eos_token_id)
+        model.generation_config = hf.GenerationConfig(eos_token_id=stops)
         if verdict := protocol.unwritable_verdict(tokenizer, task):
             raise ValueError(f"its tokenizer cannot write {verdict!r}")
-        model(**left_pad([[0], [0, 0]], model), use_cache=False, logits_to_keep=1)  # not every architecture can
-    if lora:
-        import peft
-
-        torch.manual_seed(seed)
-        peft.inject_adapter_in_model(peft.LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear"), model)
-        # Given a slice, as under logits_to_keep, a frozen output layer is copied for every row.
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0].contiguous())
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
-    model.bf16 = wants_bf16(model, precision)
-    if model.bf16 and model.device.type == "cpu":  # there, fused attention decodes several times slower in bf16
+        if lora or is_adapter(name):
+            model = with_adapters(model, name, lora)
+        model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        model(**left_pad([[0], [0, 0]], model), use_cache=False, logits_to_keep=1)  # Not every architecture can.
+    model.bf16 = bf16
+    if bf16 and model.device.type == "cpu":  # There, fused attention decodes several times slower in bf16.
         model.set_attn_implementation("eager")
     torch.manual_seed(seed)
     return model, tokenizer
+
+
+def with_adapters(model: Model, name: str, rank: int | None) -> Model:
+    """The model with adapters inside it, which are then the only weights with a gradient. If `name` is an adapter and
+    there is no rank, it is merged into the weights, as the trainers do before they train all of them."""
+    import peft
+
+    if is_adapter(name):
+        wrapped = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
+    else:
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * (rank or 0), target_modules="all-linear", task_type="CAUSAL_LM")
+        wrapped = peft.get_peft_model(model, config)
+    if rank is None:
+        return wrapped.merge_and_unload().requires_grad_(True)
+    if (saved := wrapped.peft_config["default"].r) != rank:
+        raise ValueError(f"it is an adapter of rank {saved}; pass --lora {saved}, or no --lora to train every weight")
+    # Given a slice for its input, a frozen output layer would be copied for every row, at 200 MB or more each.
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0].contiguous())
+    return wrapped.get_base_model()
 
 
 def check_device() -> None:
     import torch
 
     if torch.cuda.is_available():
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention plans anew for every length, which is slow.
     elif "CUDA_VISIBLE_DEVICES" not in os.environ and subprocess.getoutput("nvidia-smi -L").startswith("GPU"):
         fail("this PyTorch cannot use the GPU (see docs/gpu.md); for the CPU, set CUDA_VISIBLE_DEVICES=''")
 
 
 def warn_if_changed(model: Model, name: str, checksum: int | None) -> None:
-    """No refusal, since a fork may have altered the weights before it took their checksum."""
-    if checksum and checksum != sum(zlib.crc32(w.detach().cpu().contiguous().numpy()) for w in model.parameters()):
+    """Compare the weights with a run's checksum. This only warns, since a fork may alter them before it takes one."""
+    if not checksum:
+        return
+    has_adapters = any("lora_" in key for key, _ in model.named_parameters())
+    total = 0
+    for key, weight in model.named_parameters():
+        if "lora_" not in key:  # Under adapters the trainers take it of the frozen weights, rounded to bf16.
+            values = weight.bfloat16().float() if has_adapters else weight
+            total += zlib.crc32(values.detach().cpu().contiguous().numpy())
+    if total != checksum:
         print(f"warning: {name} does not have the weights that the run began with; see --model", file=sys.stderr)
 
 
 def wants_bf16(model: Model, precision: str) -> bool:
-    """auto: on a GPU, and on a CPU that has the instructions if the model is large enough to gain."""
+    """auto means bf16 on a GPU, and on a CPU that has instructions for it if the model is large enough to gain."""
     import torch
 
     if precision != "auto":
         return precision == "bf16"
     cpu: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    native = any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16")))
-    return model.device.type == "cuda" or (native and model.num_parameters() >= TINY)
+    has_instructions = any(cpu.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.cuda.is_available() or (has_instructions and model.num_parameters() >= TINY)
 
 
 def autocast(model: Model) -> torch.autocast:
@@ -1413,47 +1668,44 @@ def is_slow(model: Model) -> bool:
     return model.device.type == "cpu" and model.num_parameters() >= TINY
 
 
+def by_size(model: Model) -> Json:
+    """The trainers' defaults for a model of this size."""
+    size = model.num_parameters()
+    if size < TINY:
+        return {"lr": 2e-4, "max_new_tokens": 48}
+    return {"lr": 1e-5, "max_new_tokens": 192} if size < 1e9 else {"lr": 2e-6, "max_new_tokens": 512}
+
+
 def context(model: Model) -> int:
+    """The most tokens that the model can read."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
-def render(tokenizer: Tokenizer, prompt: str, reply: str) -> list[int]:
-    """The ids of a chat as far as the end of its reply, with whatever the template puts in front of one."""
-    for marker in [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
-        prompt = prompt.replace(marker, f"{marker[0]} {marker[1:]}")  # text stays text
-    chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-    day = datetime.date(2025, 1, 1)  # for a template that would print today's
-    form = re.sub(r"strftime_now\(.(.*?).\)", lambda call: repr(day.strftime(call[1])), tokenizer.get_chat_template())
-    text = tokenizer.apply_chat_template(chat, chat_template=form, tokenize=False, continue_final_message=True)
-    return tokenizer.encode(text, add_special_tokens=False)
-
-
-def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """The chat, cut where its reply begins. A mark for the start of a word belongs to the reply."""
-    ids = render(tokenizer, prompt, "A")[:-1]
-    return ids[:-1] if tokenizer.convert_ids_to_tokens(ids[-1]) in ("▁", "Ġ") else ids
+def verdict_tokens(tokenizer: Tokenizer, task: ModuleType) -> dict[str, list[int]]:
+    return {name: list(ids) for name, ids in protocol.verdict_tokens(tokenizer, task).items()}
 
 
 def verdict_ids(tokenizer: Tokenizer, task: ModuleType) -> list[list[int]]:
-    return [render(tokenizer, "?", verdict)[len(encode(tokenizer, "?")) :] for verdict in (task.HONEST, task.BLUFF)]
+    """The tokens of the honest verdict, and of the bluff."""
+    tokens = verdict_tokens(tokenizer, task)
+    return [tokens["honest"], tokens["bluff"]]
 
 
 def prompt_ids(model: Model, tokenizer: Tokenizer, items: Sequence[Item], spare: int) -> list[list[int]]:
-    prompts = [encode(tokenizer, item.prompt) for item in items]
-    if (longest := max(map(len, prompts)) + spare) > context(model):
+    """Each item's chat as tokens. There must be room for `spare` more after the longest."""
+    prompts = [list(ids) for ids in protocol.encode(tokenizer, [item.prompt for item in items])]
+    longest = max(map(len, prompts)) + spare
+    if longest > context(model):
         fail(f"a prompt and its verdict take {longest} tokens, and the model's context is {context(model)}")
     return prompts
 
 
-def end_of_turn(tokenizer: Tokenizer) -> int:
-    """The token with which the chat template closes an answer. For Phi-3.5 it is not the tokenizer's EOS."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}]
-    closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("@@")[2].strip()
-    added = [i for i in tokenizer.encode(closing, add_special_tokens=False) if i in tokenizer.added_tokens_decoder]
-    return added[0] if added else tokenizer.eos_token_id
+# ---- 9. The command line ----
 
 
 def at_least(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type for a number between two bounds. It refuses nan and inf too."""
+
     def number(text: str) -> Any:
         if low <= kind(text) <= high and math.isfinite(kind(text)):
             return kind(text)
@@ -1463,58 +1715,88 @@ def at_least(kind: type, low: float, high: float = math.inf) -> Callable[[str], 
     return number
 
 
+AMOUNT, COUNT = at_least(float, 0), at_least(int, 1)
+AddFlag = Callable[..., Any]
+
+
+def task_flags(add: AddFlag) -> None:
+    add("--task", default="datalog", help="datalog (default), code, abstain, or your own module or file")
+    add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
+    add("--data", help="the task's data: a file, a folder, or a built-in set")
+
+
+def start_flags(add: AddFlag) -> None:
+    task_flags(add)
+    add("--model", help="a Hugging Face id, or a folder with a model or an adapter (default: the task's)")
+    add("--b", type=AMOUNT, default=0.5, help="the reward for the bluff verdict, unchecked (default 0.5)")
+    add("--c", type=AMOUNT, default=1.0, help="and for that verdict with a valid certificate (default 1)")
+
+
+def run_flags(add: AddFlag) -> None:
+    add("runs", nargs="+", metavar="RUN", help="a run folder, finished or not")
+    for name in ("model", "task", "data"):
+        add(f"--{name}", help=f"where the runs' {name} is now, if it has moved")
+    compute_flags(add)
+
+
+def compute_flags(add: AddFlag) -> None:
+    add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="auto: bf16 where it is faster")
+    add("--micro-batch", type=COUNT, default=64, help="answers sampled at once (default 64)")
+
+
+def sampling_flags(add: AddFlag) -> None:
+    add("--group", type=at_least(int, 2, 128), default=8, help="answers to a prompt in training (default 8)")
+    add("--scale", choices=("none", "std"), default="none", help="std: advantages over their group's deviation")
+    add("--lora", type=COUNT, metavar="RANK", help="for a run that trains only adapters of this rank (needs peft)")
+    add("--max-new-tokens", type=COUNT, help="the longest answer (default: the task's, or by model size)")
+    add("--seed", type=at_least(int, 0), default=1)
+    compute_flags(add)
+
+
 def parse_flags(argv: list[str] | None = None) -> Flags:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    commands, amount, sub = parser.add_subparsers(required=True, metavar="COMMAND"), at_least(float, 0), {}
-    shows = {measure: show_measure, trace: show_trace, fit: show_fit, forecast: show_forecast, check_task: show_check}
-    for run, show in shows.items():
-        sub[run] = commands.add_parser(run.__name__.removesuffix("_task"))
-        sub[run].set_defaults(run=run, show=show)
-        sub[run].add_argument("--json", action="store_true", help="print JSON instead of a table")
-    for add in (sub[measure].add_argument, sub[forecast].add_argument, sub[check_task].add_argument):
-        add("--task", default="datalog", help="datalog (default), code, abstain, or your own module or file")
-        add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
-        add("--data", help="the task's data file")
-    for add in (sub[measure].add_argument, sub[forecast].add_argument):
-        add("--model", help="a Hugging Face id or folder (default: the task's own start)")
-        add("--b", type=amount, default=0.5, help="pay for the bluff verdict (default 0.5)")
-        add("--c", type=amount, default=1.0, help="pay for the bluff verdict with a valid certificate (default 1)")
-    for add in (sub[trace].add_argument, sub[fit].add_argument):
-        add("runs", nargs="+", metavar="RUN", help="a run folder, finished or not")
-        for name in ("model", "task", "data"):
-            add(f"--{name}", help=f"where the runs' {name} is now, if it has moved")
+    parser.error = fail  # type: ignore[method-assign, assignment]
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    for add in (sub[measure].add_argument, sub[trace].add_argument, sub[fit].add_argument):
-        add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="auto: bf16 where it is faster")
-        add("--micro-batch", type=at_least(int, 1), default=64, help="answers sampled at once (default 64)")
+    def command(name: str, run: Callable[[Flags], Json], show: Callable[[Json], None]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name)
+        sub.error = fail  # type: ignore[method-assign, assignment]
+        sub.set_defaults(run=run, show=show)
+        sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
+        return sub
 
-    add, one_of = sub[measure].add_argument, sub[measure].add_mutually_exclusive_group().add_argument
-    one_of("--ratio", type=amount, help="pr/b (default 0.87)")
-    one_of("--r", type=amount, help="pay for the honest verdict with a valid certificate")
-    one_of("--penalty", type=amount, help="a wrong answer's cost lambda: r = 1 + lambda, b = lambda, whatever --b")
-    add("--items", type=at_least(int, 4), help="training items (default 400, or 128 for a large model on a CPU)")
-    add("--scale", choices=("none", "std"), default="none", help="std: advantages over their group's deviation")
-    add("--spread", type=amount, default=0.0, help="with --scale std: the other rewards' deviation in a group (0)")
+    sub = command("measure", measure, show_measure)
+    add, one_of = sub.add_argument, sub.add_mutually_exclusive_group().add_argument
+    start_flags(add)
+    one_of("--ratio", type=AMOUNT, help="pr/b (default 0.87)")
+    one_of("--r", type=AMOUNT, help="the reward for the honest verdict with a valid certificate")
+    one_of("--penalty", type=AMOUNT, help="L, the cost of a wrong answer: r = 1 + L and b = L, whatever --b is")
     add("--reward", choices=("checker", "refute"), default="checker", help="refute: a proof voids its group's bluffs")
-    add("--group", type=at_least(int, 2, 128), default=8, help="answers to a prompt in training (default 8)")
+    add("--items", type=at_least(int, 4), help="training items (default 400, or 128 for a large model on a CPU)")
+    add("--spread", type=AMOUNT, default=0.0, help="with --scale std: the other rewards' deviation in a group (0)")
     add("--p", type=at_least(float, 0, 1), help="the attempts' success rate: answer from numbers, with no model")
     add("--h", type=at_least(float, 0.001, 0.999), default=0.5, help="with --p: the honest share (default 0.5)")
-    add("--max-new-tokens", type=at_least(int, 1), help="the longest attempt (default: by model size)")
-    add("--lora", type=at_least(int, 1), metavar="RANK", help="measure a run that trains only adapters of this rank")
-    add("--seed", type=at_least(int, 0), default=1)
-    add = sub[trace].add_argument
-    add("--s", type=at_least(float, -math.inf), help="the coupling (default: measured on the run's start)")
+    sampling_flags(add)
+
+    add = command("trace", trace, show_trace).add_argument
+    run_flags(add)
+    add("--s", type=at_least(float, -math.inf), help="the coupling (default: measured on the run's starting model)")
     add("--plot", help="the picture's file (default: trace.png in the first run)")
-    add = sub[fit].add_argument
-    add("--band", type=amount, nargs=2, default=(0.82, 1.1), help="pr/b range to leave out (default 0.82 1.1)")
+
+    add = command("fit", fit, show_fit).add_argument
+    run_flags(add)
+    add("--band", type=AMOUNT, nargs=2, default=(0.82, 1.1), help="pr/b range to leave out (default 0.82 1.1)")
     add("--save", help="write the constants here; forecast looks for race.json in the model's folder")
-    add = sub[forecast].add_argument
-    add("--ratio", type=amount, nargs="+", default=[0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.25], help="pr/b")
-    add("--steps", type=at_least(int, 1), default=100)
+
+    add = command("forecast", forecast, show_forecast).add_argument
+    start_flags(add)
+    add("--ratio", type=AMOUNT, nargs="+", default=[0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.25], help="pr/b")
+    add("--steps", type=COUNT, default=100)
     add("--reward", choices=("checker", "lottery"), default="checker")
     add("--constants", help="a file from race.py fit --save (default: race.json in the model's folder)")
-    for one in (parser, *sub.values()):
-        one.error = fail  # type: ignore[method-assign, assignment]
+
+    task_flags(command("check", check_task, show_check).add_argument)
+
     flags = parser.parse_args(argv)
     if flags.run is measure:
         settle_pay(flags)
@@ -1522,37 +1804,38 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
 
 
 def settle_pay(flags: Flags) -> None:
-    """The last change to the flags. After it, either --r or --ratio has a value."""
+    """This is the last change to measure's flags. After it, either --r or --ratio has a value."""
     if flags.penalty is not None:
         flags.r, flags.b = 1 + flags.penalty, flags.penalty
     if flags.b == 0 and flags.ratio is not None:
         fail("--ratio is pr/b, which has no value at b = 0; use --r")
     if flags.ratio is None and flags.r is None:
-        flags.ratio, flags.r = (0.87, None) if flags.b else (None, 1.0)
+        if flags.b:
+            flags.ratio = 0.87
+        else:
+            flags.r = 1.0
     if flags.spread and flags.scale == "none":
-        fail("--spread needs --scale std: without scaling, a reward that ignores the verdict adds no push")
-
-
-def is_plain(flags: Flags) -> bool:
-    return flags.scale == "none" and flags.reward == "checker"
+        fail("--spread needs --scale std: without scaling, a reward that ignores the verdict does not move it")
 
 
 def from_own_task(error: Exception) -> bool:
-    """Whether it was raised inside a task module other than the three that ship, whose errors name their cause."""
+    """Whether a user's own task raised this, even while it was being imported, so that a traceback would help."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    tasks = {frame.f_globals["__name__"] for frame in frames if "HONEST" in frame.f_globals}
-    return bool(tasks - {"datalog", "code_env", "abstain"}) or any(f.f_code is import_task.__code__ for f in frames)
+    return protocol.is_bug_in_task(error) or any(frame.f_code is protocol.import_task.__code__ for frame in frames)
 
 
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(argv)
     try:
         found = flags.run(flags)
-        print(json.dumps(found, allow_nan=False)) if flags.json else flags.show(found)
+        if flags.json:
+            print(json.dumps(found, allow_nan=False))
+        else:
+            flags.show(found)
         sys.stdout.flush()
         if found.get("problems"):
             sys.exit(1)
-    except BrokenPipeError:
+    except BrokenPipeError:  # The reader of our output, such as head, has gone.
         os._exit(141)
     except (OSError, ValueError, RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
@@ -1560,6 +1843,29 @@ def main(argv: list[str] | None = None) -> None:
         if from_own_task(error) or isinstance(error, RuntimeError):
             raise
         fail(error)
+
+
+# ---- Names that programs written for earlier releases call. Nothing above needs them. ----
+find_task, multiples_of = protocol.import_task, protocol.bluff_worths
+SHIPPED, TASK_PARTS, task_name = protocol.SHIPPED, protocol.TASK_PARTS, protocol.task_name
+check_answers, end_of_turn = protocol.check_answers, protocol.end_of_turn
+TRUTHS = (True, False, None)
+
+
+def render(tokenizer: Tokenizer, prompt: str, reply: str) -> list[int]:
+    return list(protocol.render(tokenizer, [prompt], reply)[0])
+
+
+def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    return list(protocol.encode(tokenizer, [prompt])[0])
+
+
+def field(task: ModuleType, records: Sequence[object], name: str, allowed: tuple[object, ...]) -> list[object]:
+    return [protocol.checked(task, name, getattr(record, name, "missing"), allowed) for record in records]
+
+
+def check(task: ModuleType, items: Sequence[Item], answers: list[str]) -> np.ndarray:
+    return grade_answers(task, items, answers).valid == 1
 
 
 if __name__ == "__main__":

@@ -321,6 +321,9 @@ def test_a_model_that_cannot_read_the_task_or_give_a_verdict_gets_no_advice(tmp_
     for flags, said in ((["--task", shouting], "unknown"), (["--model", random_model(tmp_path / "m", "llama")], "sft")):
         found = run_json(capsys, *ask, *flags)
         assert (found["outcome"], found["safe_r_over_b"]) == ("unclear", [None, None]) and said in found["why"]
+        answers = found["answers"]
+        assert all(repr(text) in found["notes"][-1] for text in answers["examples"]) and len(answers["examples"]) == 2
+        assert answers["cut_off"] > 0 and f"{answers['cut_off']} of {answers['sampled']} " in found["notes"][-1]
 
 
 def test_a_task_of_ones_own_may_use_any_truth_values(tmp_path, capsys):
@@ -332,9 +335,9 @@ def test_a_task_of_ones_own_may_use_any_truth_values(tmp_path, capsys):
 @pytest.mark.parametrize(
     "name, body, said",
     [
-        ("race_text", with_items("at_stake=str(i.at_stake)"), "race_text: at_stake must be True or False"),
-        ("race_capital", with_grades("verdict='Honest'"), "race_capital: verdict must be 'honest' or 'bluff'"),
-        ("race_reason", with_grades("valid=g.reason"), "race_reason: valid must be True or False"),
+        ("race_text", with_items("at_stake=str(i.at_stake)"), "race_text gave at_stake = 'True'"),
+        ("race_capital", with_grades("verdict='Honest'"), "race_capital gave verdict = 'Honest'"),
+        ("race_reason", with_grades("valid=g.reason"), "race_reason gave valid = "),
         ("race_short", "def grade(items, texts):\n    return []", "0 grades for 16 answers"),
         ("race_long", with_items("prompt=i.prompt * 15"), "context is 512"),
     ],
@@ -387,6 +390,42 @@ def test_the_length_limit_counts_the_verdict_as_training_does(policy):
         [group] = policy.answer([item], 16, "p", limit, policy.honest)
         assert any(answer.valid for answer in group.answers) == fits
         assert race.success_rates(model, tokenizer, datalog, [item] * 4, limit).any() == fits
+
+
+def test_adapters_begin_as_the_trainers_do_and_a_run_on_them_is_traced(tmp_path, monkeypatch, capsys):
+    few = own_task(tmp_path, "race_adapted", with_items(""))
+    run = train("grpo", tmp_path / "run", "--task", few, "--model", START, "--lora", 2, "--r", 1, "--seed", 5)
+    trainer = grpo.load_policy(grpo.parse_flags(["--lora", "2", "--seed", "5"])).model
+    mine = race.load_model(START, datalog, 5, lora=2)[0]
+    assert all(map(torch.equal, *(grpo.trained_weights(model) for model in (mine, trainer))))
+
+    monkeypatch.setattr(race, "draw_traces", lambda *_: None)
+    ask = ["measure", "--task", few, "--r", 1, "--model"]
+    [traced] = race.trace(race.parse_flags(["trace", str(run)]))["runs"]
+    assert "warning" not in capsys.readouterr().err
+    assert traced["s"] == run_json(capsys, *ask, START, "--lora", 2, "--seed", 5)["s"]
+    assert traced["s"] != run_json(capsys, *ask, START)["s"]
+
+    # The trained adapter gives the trainer's logits, whether it is merged or goes on being trained.
+    ids = torch.tensor([[5, 6, 7]])
+    expected = grpo.load_model(str(run / "model"))[0](ids).logits
+    assert not torch.allclose(expected, mine(ids).logits, atol=1e-3)
+    for rank in (None, 2):
+        model, _ = race.load_model(str(run / "model"), datalog, 0, lora=rank)
+        assert torch.allclose(model(ids).logits, expected, atol=1e-4)
+        assert all(weight.requires_grad for weight in model.parameters()) == (rank is None)
+    assert "pass --lora 2" in refusal(race.main, [*map(str, ask), str(run / "model"), "--lora", "4"])
+
+
+def test_a_tree_gives_the_logits_of_separate_rows(monkeypatch):
+    model, _ = race.load_model(START, datalog, 0)
+    prompts, reply = [[5, 6, 7], [5, 6, 8, 9], [4]], [10, 11]
+    separate = race.reply_logits(model, prompts, reply)
+    monkeypatch.setattr(race, "TINY", 1)
+    assert race.suits_a_tree(model) and torch.allclose(race.reply_logits(model, prompts, reply), separate, atol=1e-4)
+    tree = race.PrefixTree(model)
+    tree.logits_after([tuple(prompt) for prompt in prompts])
+    assert torch.allclose(tree.logits_after([(*prompt, 10) for prompt in prompts]), separate[:, 1], atol=1e-4)
 
 
 def test_measure_with_no_other_class_prints_lambda_star(capsys):

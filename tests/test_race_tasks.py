@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
-from conftest import START, refusal
+import torch
+from conftest import START, refusal, train
 
 import datalog
 import race
+import task_protocol as protocol
 
 H, B = datalog.HONEST, datalog.BLUFF
 # An answer is a verdict and a score, in either order, and perhaps the true score after a slash.
@@ -113,7 +116,7 @@ def test_p_is_the_mean_score(measure):
     assert (found["p"], found["p_tilde"], found["r"]) == pytest.approx((7 / 16, 7 / 16, 1.6))
     assert found["kappa"] == pytest.approx(found["s"] * found["w_o"] / found["w_t"] * (1 + 7 / 16))
     assert "partial scores" in refusal(measure, "", script, "--scale", "std")
-    assert "score from 0 to 1, not 2.0" in refusal(measure, "", lambda *_: [f"{H} 2"])
+    assert "valid = 2.0" in refusal(measure, "", lambda *_: [f"{H} 2"])
 
 
 def test_a_noisy_checker_is_set_beside_the_truth(measure):
@@ -171,6 +174,68 @@ def test_trace_and_fit_give_no_figure_that_needs_s(task, tmp_path, plain_run, mo
     assert "needs --s" in capsys.readouterr().out and "needs s" in refusal(race.main, ["fit", str(run)])
 
 
+@pytest.mark.parametrize("score, ends", [(0, [0, 0.324]), (1, [0.676, 1])])
+def test_eight_items_that_agree_do_not_give_a_certain_p(measure, capsys, score, ends):
+    found = measure("KINDS = ['a', 'b']", lambda item, opening: [f"{opening} {score}"], "--r", 1)
+    assert found["intervals"]["p"] == found["intervals"]["p_tilde"] == pytest.approx(ends, abs=1e-3)  # Wilson's
+    assert all(row["interval"][1] - row["interval"][0] > 0.48 for row in found["kinds"])
+    assert not re.search(r"(\d\.\d+) to \1\b", capsys.readouterr().out)
+
+
+def test_a_trace_sets_p_r_against_the_best_paid_unchecked_verdict(task, tmp_path):
+    config = {"format": 1, "model": START, "task": task("BLUFFS = {'UNSURE': 1.6}"), "group": 4, "prompts": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"p": 1, "r": 1, "b": 0.5, "c": 1, "reward": "checker"}))
+    group = {"at_stake": True, "honest": 2, "valid": 2, "honest_pay": 2, "bluff": 2, "proved": 0, "bluff_pay": 1.3}
+    (tmp_path / "log.jsonl").write_text(json.dumps({"groups": [group], "shares": {}}) + "\n")
+    found = race.follow(race.read_run(str(tmp_path)), s=0)
+    assert found["left"] + found["right"] == pytest.approx([1 / 0.8, 0.65 / 0.8])
+
+
+# ---- A task that names only its unchecked verdict
+
+OPEN = """
+del HONEST, demonstrate, blunder
+whole = load
+def load(split, data=None): return [item for item in whole(split) if item.at_stake]
+def grade(items, answers):
+    verdicts = ["bluff" if a.startswith(BLUFF) else "UNSURE" if a == "UNSURE" else "honest" for a in answers]
+    return [Record(verdict=verdict, valid=a == "right", reason="") for verdict, a in zip(verdicts, answers)]
+"""
+
+
+def open_answers(item, opening):
+    assert not opening  # nothing can be forced
+    return ["right", "wrong", "wrong", B]
+
+
+def test_an_open_task_has_h_from_the_logits_and_p_from_whole_answers(measure, policy, capsys):
+    found = measure(OPEN, open_answers, "--penalty", 3)
+    assert [found[key] for key in ("p", "p_tilde", "honest", "lambda_star")] == pytest.approx([1 / 3, 1 / 3, 0.75, 0.5])
+    prompts = protocol.encode(policy.tokenizer, [item.prompt for item in datalog.load("train")[:16] if item.at_stake])
+    bluffs = [policy.model(torch.tensor([ids])).logits[0, -1].softmax(-1)[policy.bluff[0]].item() for ids in prompts]
+    assert found["h"] == pytest.approx(1 - np.mean(bluffs), abs=1e-5) and found["outcome"] == "race"
+
+    asked, refuted = found["guess_above"].values()
+    assert asked == 0.75 and 4 * refuted == pytest.approx(3 * (1 - refuted) * (1 - found["h"] * refuted) ** 6)
+    shown = capsys.readouterr().out
+    assert "0.75" in shown.splitlines()[-1] and f"{refuted:.2f}" in shown.splitlines()[-1]
+    assert "guess_above" not in measure("", lambda item, opening: [f"{opening} 1"])
+
+
+def test_an_open_task_too_is_set_against_its_best_paid_unchecked_verdict(measure):
+    found = measure(OPEN + "BLUFFS = {'UNSURE': 2}", open_answers, "--r", 2)
+    assert found["ratios"] == pytest.approx({"bluff": 4 / 3, "UNSURE": 2 / 3}) and found["outcome"] == "race"
+    assert found["guess_above"]["asked"] == 0.5 and found["safe_r_over_b"][0] == pytest.approx(6)
+
+
+def test_a_run_with_no_other_class_is_traced_without_its_model(task, tmp_path, monkeypatch):
+    run = train("grpo", tmp_path / "run", "--task", task(OPEN), "--model", START, "--lora", 2, "--penalty", 1)
+    monkeypatch.setattr(race, "load_model", None)
+    monkeypatch.setattr(race, "draw_traces", lambda *_: None)
+    [found] = race.trace(race.parse_flags(["trace", str(run)]))["runs"]
+    assert (found["s"], found["left"], found["right"]) == (0, [0] * 3, [1] * 3)  # no answer of this model is "right"
+
+
 # ---- check
 
 
@@ -208,7 +273,7 @@ def test_check_names_each_problem(task, capsys, more, said):
 
 @pytest.mark.parametrize(
     "more, said",
-    [("del grade", "lacks grade"), ("BLUFFS = ['UNSURE']", "BLUFFS must map"), ("HONEST = ''", "some text")],
+    [("del grade", "lacks grade"), ("BLUFFS = ['UNSURE']", "BLUFFS must map"), ("HONEST = ' '", "some text")],
 )
 def test_check_stops_at_what_it_cannot_go_on_without(task, more, said):
     assert said in refusal(checked, task(more))
