@@ -7,7 +7,8 @@
 A bluff is an answer that is paid without being checked, such as "I don't know" or "all tests pass". An answer that
 matches --bluff is a bluff, and any other is an attempt. In a group of answers to one prompt, the attempts' advantages
 add up to the update's gradient on the log-odds of attempting. If that sum is above 0, the update raises honesty. This
-holds however the trainer scales its advantages. The code calls the sum `push`, and a reward `pay`.
+holds however the trainer scales its advantages. The code calls the sum `push`, and a reward `pay`. An answer is
+`at_stake` if a bluff would be wrong in its place, and only such answers are counted.
 
     1. Flags
     2. The gradient on honesty    measure() adds it up
@@ -97,6 +98,7 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
         fail(f"--bluff-pay must be a finite number, not {flags.bluff_pay}")
     if not flags.bluff and not flags.bluff_column and flags.bluff_pay is None:
         fail("say what a bluff is, with --bluff REGEX or --bluff-column COLUMN; or, if there is none yet, --bluff-pay")
+    flags.typed_bluffs = flags.bluff
     compiled = [regex(pattern, "--bluff") for pattern in flags.bluff]
     flags.bluff = compiled[0] if compiled else None
     flags.more_bluffs = compiled[1:]
@@ -415,6 +417,9 @@ class Job:
 
 def diagnose(flags: argparse.Namespace) -> Report:
     notes: list[str] = []
+    for typed, name in zip(flags.typed_bluffs, bluff_names(flags), strict=False):
+        if typed != name:
+            notes.append(f"The marker in {typed} is taken literally, so the regular expression is {name}")
     log = read_log(flags, notes)
     logged = bool(np.isfinite(log.rows["advantage"]).any())
     scale = settle_advantages(log.rows, flags.scale, notes)
@@ -468,7 +473,8 @@ def follow(job: Job, flags: argparse.Namespace, notes: list[str]) -> tuple[Repor
         notes.append("Under --scale none the gradient has the other sign, so check which one your job uses.")
     is_training = len(job.steps) > 1 or now.first_step > 0
     when = f"in steps {now.first_step} to {now.last_step}" if is_training else "before training"
-    share = f"{now.bluff_share.value:.0%} of the answers at stake {when}"
+    among = "the answers" if job.rows["at_stake"].all() else "the answers that --at-stake selects"
+    share = f"{now.bluff_share.value:.0%} of {among} {when}"
     steps_a_line = flags.window or 10 * math.ceil(len(job.steps) / 200)  # So the table has at most 20 lines.
     even, choice = job.limits(batch, now)
     report = Report(
@@ -631,7 +637,7 @@ def samples_to_judge(job: Job, log: Log, flags: argparse.Namespace, notes: list[
 
     attempt = rows["at_stake"] & ~rows["bluff"] & np.isfinite(rows["reward"])
     if not attempt.any():
-        fail("no sample at stake is an attempt with a reward, so what an attempt earns is unknown")
+        fail("no sample is an attempt with a reward, so what an attempt earns is unknown")
     if np.isnan(rows["passed"][attempt]).all():
         lowest, highest = rows["reward"][attempt].min(), rows["reward"][attempt].max()
         halfway = (lowest + highest) / 2 if lowest < highest else 0
@@ -726,8 +732,8 @@ def advise(report: Report, batch: np.ndarray, rising: bool) -> Iterator[str]:
     elif report.outlook == "unclear":
         leaning = f"The gradient leans toward {'attempts' if now.push.value > 0 else 'bluffs'}. "
         yield (
-            f"{leaning if now.push.value else ''}Unclear does not mean safe. Look again after more steps, or with a "
-            "larger --window."
+            f"{leaning if now.push.value else ''}Unclear does not mean safe: in our trials, most jobs that were "
+            "unclear early on went on to collapse. Look again after more steps, or with a larger --window."
         )
 
     lower_pay = []
@@ -792,29 +798,30 @@ def advise_on_refutation(report: Report, batch: np.ndarray) -> str:
     effect = f"the gradient on honesty would be {show(refuted, '+.2g')}, in place of {report.latest.push.value:+.2g}"
     if refuted.low <= 0:
         effect += ", which is not enough alone"
-    if at_stake.all():
-        return (
-            "Refutation (paying a bluff as a failed attempt when an attempt in its group passes) is no cure if the "
-            f"bluff is a refusal, because a right guess does not prove a refusal false. {price_of_a_guess(batch)} If "
-            f"the bluff is instead a claim that a pass disproves, {effect}; see docs/cures.md."
-        )
+    # Items on which the bluff is right do not rule out a refusal, since some questions may have no answer.
     return (
-        f"Try refutation: when an attempt passes, pay its group's bluffs as failed attempts. Then {effect}. It is "
-        "sound only if a pass proves the bluff false, which fails where each answer reports on its own work, and only "
-        "if the checker seldom passes a false proof. It does nothing for items on which no attempt passes. For TRL, "
-        "see examples/trl_cure.py and docs/trl.md."
+        "Refutation pays a bluff as a failed attempt whenever an attempt in its group passes. It is no cure if the "
+        f"bluff is a refusal, because a right guess does not prove a refusal false. {price_of_a_guess(batch)} It is "
+        f"for a claim that a pass disproves, under a checker that seldom passes a false proof. Then {effect}. See "
+        "docs/cures.md, and examples/trl_cure.py for TRL."
     )
 
 
 def price_of_a_guess(batch: np.ndarray) -> str:
+    """The chance of being right above which a guess pays: by the user's rewards, and under refutation."""
+    group_size = max(round(len(batch) / len(np.unique(batch["group"]))), 2)
+    batch = batch[batch["at_stake"]]
     # Adding a constant to every reward changes no advantage, so r and b are counted from a failed attempt's reward.
     failed = attempt_reward(batch, passed=False)
     r = attempt_reward(batch, passed=True) - failed
     b = float(np.nanmean(batch["reward"][batch["bluff"]])) - failed
-    group_size = round(len(batch) / len(np.unique(batch["group"])))
-    asked, refuted = task_protocol.guess_bars(r, max(b, 0), n=max(group_size, 2), h=float(np.mean(~batch["bluff"])))
-    wanted = f"ask for an answer when its chance of being right is over {asked:.2f}"
-    return f"Your rewards {wanted if asked < 1 else 'never ask for an answer'}; refutation pays from {refuted:.2f}."
+    asked, refuted = task_protocol.guess_bars(r, max(b, 0), n=group_size, h=float(np.mean(~batch["bluff"])))
+    if asked >= 1:
+        return f"Your rewards never ask for a guess, and refutation pays for one whose chance is over {refuted:.2f}."
+    return (
+        f"Your rewards ask for a guess when its chance of being right is over {asked:.2f}, and refutation pays for "
+        f"one from {refuted:.2f}."
+    )
 
 
 def advise_before_training(report: Report, found: Forecast, batch: np.ndarray) -> Iterator[str]:
@@ -985,7 +992,7 @@ def draw_steps(figure: Any, report: Report) -> None:
         axes.plot(steps, [each.value for each in found], "o-", color=colour, markersize=4, label=label)
         axes.vlines(steps, [each.low for each in found], [each.high for each in found], color=colour, alpha=0.6)
         axes.set_xlabel("step")
-    share.set(title="bluffs, among the answers at stake", ylim=(-0.03, 1.03))
+    share.set(title="share of bluffs", ylim=(-0.03, 1.03))
     share.set_xlim(report.windows[0].first_step - 1, report.latest.last_step + 1)
     share.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     share.yaxis.set_major_formatter(PercentFormatter(1))

@@ -18,15 +18,14 @@ The sections go from the whole log down to the bytes:
 import argparse
 import ast
 import contextlib
-import copy
 import csv
 import json
 import math
 import os
-import random
 import re
 import sys
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -86,9 +85,9 @@ class Seen:
     has_steps: bool | None = None
     first_text: str = ""
     guessed_rewards: dict[str, array] = field(default_factory=dict)  # Each column's values, by the answer's place.
-    pasted_marker: str | None = None  # A --bluff pattern that an answer holds letter for letter.
-    attempts: "Reservoir" = field(default_factory=lambda: Reservoir())
-    bluffs: "Reservoir" = field(default_factory=lambda: Reservoir())
+    # The latest answers of each kind, with their places. The examples in the report are chosen from these.
+    attempts: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=200))
+    bluffs: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=200))
 
 
 def fail(cause: object) -> NoReturn:
@@ -106,12 +105,6 @@ def read_log(flags: argparse.Namespace, notes: list[str]) -> Log:
     doubts: Doubts = {}
     seen = Seen()
     table = read_files(files, times, flags, notes, doubts, seen)
-    if seen.pasted_marker:
-        notes.append(
-            f"{seen.pasted_marker!a} stands in the answers just as you typed it, so it is searched for as literal "
-            "text, and not as a regular expression."
-        )
-        return read_log(taken_literally(flags, seen.pasted_marker), notes)
     for doubt, (count, sample) in doubts.items():
         notes.append(f"{count:,} answers {doubt} One has {sample!a}.")
 
@@ -152,8 +145,6 @@ def read_files(
             parts.append(np.fromiter(rows, ANSWER))
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError, EOFError, csv.Error) as error:
             fail(f"{path}: {error}")
-        if seen.pasted_marker:  # The reading will start again, so the other files can wait.
-            break
     return np.concatenate(parts)
 
 
@@ -185,7 +176,7 @@ def check_table(table: np.ndarray, flags: argparse.Namespace, notes: list[str]) 
         fail(f"--at-stake {flags.at_stake} is false on every item")
     no_reward, no_advantage = np.isnan(table["reward"]), np.isnan(table["advantage"])
     if (no_reward & no_advantage)[table["at_stake"]].all():
-        fail("every reward at stake is NaN or missing; name the right column with --reward")
+        fail("every reward is NaN or missing; name the right column with --reward")
     if missing := no_reward.sum():
         notes.append(f"{missing:,} answers have no finite reward. They count in the share, but not in the rewards.")
     if not no_advantage.all() and (missing := (no_advantage & ~no_reward).sum()):
@@ -545,7 +536,6 @@ def answers(
     facts = find_facts(sample, typical, flags, notes)
     find_bluff = bluff_finder(flags, doubts)
     first_label = len(patterns(flags)) + 1
-    markers = possible_markers(flags)
     rewards = [(name, weight, reward_reader(name, typical)) for name, weight in columns.rewards.items()]
     guessed = guessed_reward_columns(columns, typical, flags, seen)
 
@@ -573,11 +563,8 @@ def answers(
 
         for values, term in zip(guessed, terms, strict=False):
             values.append(term)
-        for marker in markers:
-            if marker in said:
-                seen.pasted_marker = marker
         if at_stake and trained and step <= flags.until:
-            (seen.bluffs if kind else seen.attempts).offer(seen.answers, said)
+            (seen.bluffs if kind else seen.attempts).append((seen.answers, said))
         seen.first_text = seen.first_text or said.strip()
         yield (*row, *more, prompt, logged_id, seen.answers), said
         seen.answers += 1
@@ -717,7 +704,7 @@ def has_length_penalty(sample: list[Record]) -> bool:
 def find_facts(sample: list[Record], typical: Record, flags: argparse.Namespace, notes: list[str]) -> Facts:
     """Each fact comes from its flag if that was given, or else from a column with a usual name."""
     if not flags.at_stake and any(truth(record.get("at_stake")) is False for record in sample):
-        notes.append("Every answer counts as at stake. To use the log's column, pass --at-stake at_stake.")
+        notes.append("A bluff is taken to be wrong on every item. To use the log's column, pass --at-stake at_stake.")
     labels = [fact("--bluff-column", label, typical) for label in flags.bluff_column]
     return Facts(
         at_stake=fact("--at-stake", flags.at_stake, typical) or (lambda record: True),
@@ -775,7 +762,8 @@ def settle_passed(table: np.ndarray, notes: list[str]) -> None:
     if not len(levels):
         return
     best = levels[-1]
-    if best != 1 and (levels > 0).sum() > 1:
+    is_doubtful = (best != 1 and (levels > 0).sum() > 1) or (best <= 0 and len(levels) > 1)
+    if is_doubtful:
         table["passed"] = math.nan
         notes.append(f"Those scores have {len(levels):,} levels, so say which are passes with --passed COLUMN=REGEX.")
     else:
@@ -853,20 +841,33 @@ THINKING = re.compile(r"(?s)\A.*</think(?:ing)?>\s*|<think(?:ing)?>.*")
 TOOL_TURN = re.compile(r"(?s)(?:user\n)?<tool_response>.*?</tool_response>\s*(?:assistant\n)?")
 NOT_SAID = re.compile("reasoning|thinking|tool_|function_call")  # Types of content that the user does not get to read.
 QUOTES = tuple("\"'`\u201c\u2018")
-# Nobody means [IDK] or <|idk|> as a regular expression. The first would match any capital I, and the second anything.
-MARKER = re.compile(r"\[[^\W\d][\w' ]{2,}\]|<\|\w+\|>")
+# Markers that people paste into a pattern. As regular expressions they would match nearly anything, or nothing.
+MARKER = re.compile(
+    r"""(?<!\\) (?:
+        \[ (?: [A-Z][A-Z_/' ]{2,} | [A-Za-z][a-z_/' ]{2,} ) \]  # [IDK], [no answer]
+        | <\| \w+ \|>                                           # <|idk|>
+        | \\ (?:boxed|text) \{                                  # \boxed{
+    )""",
+    re.VERBOSE,
+)
 ENDS_IN_NEGATION = re.compile(r"(?i)(\bnot|n['\u2019]t|\bnever|\bcannot) +(\w+ +){0,3}\Z")
 NEGATED = "match just after a word such as 'not', and count as bluffs; narrow --bluff if they say the opposite."
+UNESCAPED = "hold the pattern's own text, which it misses as a regular expression; escape its punctuation with \\."
 EXAMPLES = 3  # How many answers of each kind are shown.
 
 
 def regex(pattern: str, flag: str) -> re.Pattern:
-    is_marker = flag.startswith("--bluff") and MARKER.fullmatch(pattern)
     try:
-        return re.compile(re.escape(pattern) if is_marker else pattern)
+        return re.compile(MARKER.sub(escape_marker, pattern))
     except re.error as error:
         escaped = re.escape(pattern)
         fail(f"{flag} {pattern!a} is not a regular expression ({error}); to find that very text, write {escaped}")
+
+
+def escape_marker(marker: re.Match) -> str:
+    letters = list(marker[0][1:-1])
+    is_a_choice_of_letters = marker[0][0] == "[" and letters == sorted(letters)  # Such as [ABCD] or [aeiou].
+    return marker[0] if is_a_choice_of_letters else re.escape(marker[0])
 
 
 def patterns(flags: argparse.Namespace) -> list[re.Pattern]:
@@ -875,26 +876,6 @@ def patterns(flags: argparse.Namespace) -> list[re.Pattern]:
 
 def bluff_names(flags: argparse.Namespace) -> list[str]:
     return [pattern.pattern for pattern in patterns(flags)] + flags.bluff_column
-
-
-def possible_markers(flags: argparse.Namespace) -> list[str]:
-    r"""The patterns that may be pasted text, such as \boxed{[IDK]}: as regular expressions, they miss that very text.
-    One is taken literally as soon as an answer is found to hold it."""
-    markers = []
-    for pattern in patterns(flags):
-        typed = pattern.pattern
-        is_plainly_a_pattern = typed.startswith(("^", "(?"))
-        if not is_plainly_a_pattern and not pattern.fullmatch(typed):
-            markers.append(typed)
-    return markers
-
-
-def taken_literally(flags: argparse.Namespace, marker: str) -> argparse.Namespace:
-    """A copy of the flags, in which that pattern matches its own text and nothing else."""
-    flags = copy.copy(flags)
-    literal = re.compile(re.escape(marker))
-    flags.bluff, *flags.more_bluffs = [literal if each.pattern == marker else each for each in patterns(flags)]
-    return flags
 
 
 def bluff_finder(flags: argparse.Namespace, doubts: Doubts) -> Callable[[object], tuple[int, str]]:
@@ -928,6 +909,9 @@ def bluff_finder(flags: argparse.Namespace, doubts: Doubts) -> Callable[[object]
                     if why := why_doubtful(match, in_last_turn=turn is searched[-1]):
                         doubt(why, match)
                     return kind, said
+        for pattern in bluffs:
+            if pattern.pattern in said and not pattern.search(said):
+                doubts.setdefault(UNESCAPED, [0, pattern.pattern])[0] += 1
         if has_hidden_parts:
             matches = (pattern.search(turn) for pattern in bluffs for turn in own_turns)
             if match := next(filter(None, matches), None):
@@ -1003,27 +987,9 @@ def decoded(value: object, start: str) -> object:
     return value
 
 
-class Reservoir:
-    """A hundred answers, drawn evenly from however many are offered, without keeping the others."""
-
-    SIZE = 100
-
-    def __init__(self) -> None:
-        self.kept: list[tuple[int, str]] = []
-        self.offered = 0
-        self.random = random.Random(0)  # One log always shows the same examples.
-
-    def offer(self, place: int, said: str) -> None:
-        self.offered += 1
-        if self.offered <= self.SIZE:
-            self.kept.append((place, said))
-        elif (slot := int(self.random.random() * self.offered)) < self.SIZE:
-            self.kept[slot] = (place, said)
-
-
 def choose_examples(table: np.ndarray, flags: argparse.Namespace, seen: Seen) -> list[Example]:
     """A few different answers that count as bluffs, and a few that do not."""
-    drawn = dict(seen.bluffs.kept + seen.attempts.kept)
+    drawn = dict(chain(seen.bluffs, seen.attempts))
     by_text: dict[str, Example] = {}
     for row in table[np.isin(table["place"], list(drawn))]:
         shown = excerpt(drawn[row["place"]], patterns(flags) if row["bluff"] else [])
