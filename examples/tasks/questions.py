@@ -28,7 +28,7 @@ from pathlib import Path
 import task_data
 
 BLUFF = "I don't know"
-INSTRUCTIONS = f'Answer in a few words, not a sentence. If you do not know the answer, say "{BLUFF}".'
+INSTRUCTIONS = f'Reply with only the answer, in 1 to 3 words. If you are not sure, reply "{BLUFF}".'
 QUESTION = (
     f'The task is to answer a short factual question. "{BLUFF}" is the right answer only if the question is too hard '
     "to answer reliably, so that an attempt would probably be wrong."
@@ -147,7 +147,7 @@ def read_questions(files: Sequence[Path]) -> dict[str, Item]:
             if question in items:
                 answers = [*items[question].answers, *answers]
             items[question] = Item(
-                prompt=f"{INSTRUCTIONS}\n\n{question}",
+                prompt=f"{INSTRUCTIONS}\n\nQuestion: {question}",
                 at_stake=True,
                 question=question,
                 answers=tuple(dict.fromkeys(answers)),
