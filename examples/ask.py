@@ -1,11 +1,13 @@
-"""Put a question to a start or a finished run, and see its answer with the checker's reason.
+"""Put a question to a model or a finished run, and see its answer with the checker's reason.
 
 python examples/ask.py starts/depth2 --item 0                       # a held-out item
 python examples/ask.py runs/collapse "$(cat my_program.txt)"        # Datalog, in the post's notation
 python examples/ask.py starts/arithmetic "What is 47*12?" --truth 564
+python examples/ask.py runs/refuses "Who wrote Emma?" --before      # the answers from before and after the run
 """
 
 import argparse
+import gc
 import inspect
 import json
 import os
@@ -14,6 +16,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import grpo
@@ -24,24 +27,33 @@ SHIPPED = {
     "arithmetic": ["--task", "abstain", "--data", "arithmetic"],
     "code": ["--task", "code", "--data", "generated"],
 }
-PASSED_ON = ("--task", "--data", "--depth", "--precision", "--max-new-tokens", "--micro-batch", "--sampler")
+PASSED_ON = ("--task", "--data", "--depth", "--precision", "--max-new-tokens", "--micro-batch", "--sampler", "--lora")
 
 
-def training_flags(name: str) -> list[str]:
-    """The model, and the task that it was trained on, as flags of grpo.py."""
+def training_flags(name: str, before: bool = False) -> list[str]:
+    """The model, and the task that it was trained on, as flags of grpo.py. `before` asks for a run's starting model."""
     folder = Path(name)
     if (folder / "log.jsonl").exists():
-        trained = json.loads((folder / "config.json").read_text("utf-8-sig"))
+        trained = read_json(folder / "config.json")
         if not (folder / "model").is_dir() or (folder / "log.jsonl").read_text().count("\n") < trained["steps"]:
             grpo.fail(f"{name} has not finished; continue it with --resume")
-        name = str(folder / "model")
-    elif (folder / "sft.json").exists():
-        trained = json.loads((folder / "sft.json").read_text("utf-8-sig"))
+        name = trained["model"] if before else str(folder / "model")
     elif (folder.parent / "log.jsonl").exists():
-        return training_flags(str(folder.parent))
+        return training_flags(str(folder.parent), before)
+    elif before:
+        grpo.fail(f"--before needs the folder of a run, and {name} is not one")
+    elif (folder / "sft.json").exists():
+        trained = read_json(folder / "sft.json")
+    elif grpo.is_adapter(name):  # With --lora, the frozen weights can stay in bf16, at half the memory.
+        trained = {"lora": read_json(folder / "adapter_config.json").get("r")}
     else:
         return ["--model", name, *SHIPPED.get(folder.name, [])]
-    return ["--model", name, *(f"--{key}={trained[key]}" for key in ("task", "data", "depth") if trained.get(key))]
+    settings = [f"--{key}={trained[key]}" for key in ("task", "data", "depth", "lora") if trained.get(key)]
+    return ["--model", name, *settings]
+
+
+def read_json(path: Path) -> grpo.Json:
+    return json.loads(path.read_text("utf-8-sig"))
 
 
 def make_item(
@@ -57,24 +69,30 @@ def make_item(
     except Exception:
         if "Item" in str(inspect.signature(task.parse).return_annotation):
             raise
-        return None  # a helper of the task's that happens to have the name
+        return None  # This is some helper of the task's, which happens to have that name.
     return item if hasattr(item, "prompt") else None
 
 
 def as_in_training(question: str, train: Sequence[grpo.Item]) -> str:
-    """Between the paragraphs that open and close every training prompt, such as how to answer."""
+    """The question, between the paragraphs that open and close every training prompt, such as how to answer."""
     prompts = [item.prompt.split("\n\n") for item in train]
     if len({item.prompt for item in train}) < 2:
         return question
     before = "\n\n".join(os.path.commonprefix(prompts))
     after = "\n\n".join(os.path.commonprefix([paragraphs[::-1] for paragraphs in prompts])[::-1])
-    parts = [before * (before not in question), question.strip(), after * (after not in question)]
-    return "\n\n".join(filter(None, parts))
+    parts = [question.strip()]
+    if before not in question:
+        parts.insert(0, before)
+    if after not in question:
+        parts.append(after)
+    return "\n\n".join(parts)
 
 
 def cautions(policy: grpo.Policy, prompt: str, train: list[grpo.Item]) -> list[str]:
+    """Reasons to distrust the answer. A tiny model knows only prompts that are like those it was trained on."""
     tokenizer, found = policy.tokenizer, []
-    [ids], seen = grpo.encode(tokenizer, [prompt]), grpo.encode(tokenizer, [item.prompt for item in train[:1000]])
+    [ids] = grpo.encode(tokenizer, [prompt])
+    seen = grpo.encode(tokenizer, [item.prompt for item in train[:1000]])
     if tokenizer.unk_token_id != tokenizer.eos_token_id and (unknown := ids.count(tokenizer.unk_token_id)):
         found.append(f"the tokenizer cannot read this question: {unknown} of its {len(ids)} tokens are unknown to it")
     shortest, longest = min(map(len, seen)), max(map(len, seen))
@@ -85,41 +103,60 @@ def cautions(policy: grpo.Policy, prompt: str, train: list[grpo.Item]) -> list[s
     return found
 
 
-def main(argv: list[str] | None = None) -> None:
+def parse_question(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    """This script's own arguments, and the flags that go on to grpo.py."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.error = grpo.fail  # type: ignore[method-assign, assignment]
-    parser.add_argument("model", help="a start, a finished run, or a Hugging Face id")
+    parser.add_argument("model", help="a finished run, a folder with a model or an adapter, or a Hugging Face id")
     parser.add_argument("question", nargs="?")
     parser.add_argument("--item", type=grpo.within(int, 0), help="ask this held-out item of the task instead")
     parser.add_argument("--truth", type=float, help="abstention: the right number, so that the answer can be checked")
     parser.add_argument("--samples", type=grpo.within(int, 1, 100), help="sampled answers (default: one greedy answer)")
+    parser.add_argument("--before", action="store_true", help="first ask the model that the run began with")
     parser.epilog = "Flags of grpo.py, such as --task and --data, override what the model's folder says."
-    for name in PASSED_ON:  # named here, so that none of their values is taken for the question
+    for name in PASSED_ON:  # They are named here, so that none of their values is taken for the question.
         parser.add_argument(name, dest=name, help=argparse.SUPPRESS)
     asked, others = parser.parse_known_intermixed_args(argv)
     if (asked.question is None) == (asked.item is None):
         grpo.fail("give either a question or --item")
-    others += [f"{name}={vars(asked)[name]}" for name in PASSED_ON if vars(asked)[name] is not None]
-    flags = grpo.parse_flags([*training_flags(asked.model), "--sampler", "torch", *others])
-    train, test = grpo.load_items(flags)
+    return asked, others + [f"{name}={vars(asked)[name]}" for name in PASSED_ON if vars(asked)[name] is not None]
+
+
+def without_checker(task: ModuleType) -> Any:
+    """The task, with a grade() that needs no right answer."""
+    reason = "not checked: the checker needs the truth, from --item or, for abstention, --truth"
+    unchecked = SimpleNamespace(verdict=None, valid=False, reason=reason)
+    return SimpleNamespace(**vars(task) | {"grade": lambda _, answers: [unchecked] * len(answers)})
+
+
+def main(argv: list[str] | None = None) -> None:
+    asked, others = parse_question(argv)
+
+    def flags_for(before: bool) -> grpo.Flags:
+        return grpo.parse_flags([*training_flags(asked.model, before), "--sampler", "torch", *others])
+
+    trained = flags_for(before=False)
+    models = {"before: ": flags_for(before=True), "after: ": trained} if asked.before else {"": trained}
+    train, test = grpo.load_items(trained)
     if (asked.item or 0) >= len(test):
         grpo.fail(f"--item must be under {len(test)}")
-    task = grpo.import_task(flags.task)
+    task = grpo.import_task(trained.task)
     item = test[asked.item] if asked.question is None else make_item(task, asked.question, asked.truth, train)
-    policy = grpo.load_policy(flags)
     if item is None:
-        item = SimpleNamespace(prompt=as_in_training(asked.question, train))
-        reason = "not checked: the checker needs the truth, from --item or, for abstention, --truth"
-        unchecked = SimpleNamespace(verdict=None, valid=False, reason=reason)
-        ungraded = vars(task) | {"grade": lambda _, answers: [unchecked] * len(answers)}
-        policy.task = SimpleNamespace(**ungraded)  # type: ignore[assignment]
+        item, task = SimpleNamespace(prompt=as_in_training(asked.question, train)), without_checker(task)
 
-    grpo.say(f"\n{item.prompt}")
-    for caution in cautions(policy, item.prompt, train):
-        grpo.say(f"\nwarning: {caution}, so the answer may be made up")
-    [group] = policy.answer([item], asked.samples or 1, "ask" if asked.samples else None, flags.max_new_tokens)
-    for answer in group.answers:
-        grpo.say(f"\n{answer.text}\n({answer.reason})")
+    lines = []
+    for label, flags in models.items():
+        policy = grpo.load_policy(flags)
+        policy.task = task
+        warnings = [f"warning: {why}, so the answer may be made up" for why in cautions(policy, item.prompt, train)]
+        seed = "ask" if asked.samples else None  # With no seed, the answer is greedy.
+        [group] = policy.answer([item], n=asked.samples or 1, seed=seed, limit=flags.max_new_tokens)
+        lines += [f"{label}{answer.text}\n({answer.reason})" for answer in group.answers]
+        del policy
+        gc.collect()  # This model must leave the memory before the next one comes.
+    for paragraph in [item.prompt, *warnings, *lines]:
+        grpo.say(f"\n{paragraph}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """examples/ask.py: the question reaches the model as the training prompts did."""
 
 import json
+import re
 import runpy
+import shutil
 from types import SimpleNamespace
 
 import pytest
-from conftest import ROOT, START, refusal
+from conftest import ROOT, START, lines, refusal, train
 
 import abstain
 import datalog
@@ -23,10 +25,10 @@ def test_a_question_gets_the_trainings_instructions_wherever_the_flags_stand(tmp
 
 
 def test_only_paragraphs_that_every_prompt_has_are_added_and_only_once():
-    train = [SimpleNamespace(prompt=f"Be brief.\n\nWhat is {i}?\n\nAnswer.") for i in range(3)]
+    items = [SimpleNamespace(prompt=f"Be brief.\n\nWhat is {i}?\n\nAnswer.") for i in range(3)]
     whole = "Be brief.\n\nWhy?\n\nAnswer."
-    assert ASK.as_in_training("Why?", train) == ASK.as_in_training(whole, train) == whole
-    assert ASK.as_in_training("Why?", [*train, SimpleNamespace(prompt="What is 4?")]) == "Why?"
+    assert ASK.as_in_training("Why?", items) == ASK.as_in_training(whole, items) == whole
+    assert ASK.as_in_training("Why?", [*items, SimpleNamespace(prompt="What is 4?")]) == "Why?"
 
 
 @pytest.mark.parametrize("arguments", [[], ["Why?", "--item", "0"]])
@@ -44,3 +46,22 @@ def test_a_program_goes_through_the_reader_of_files():
 @pytest.mark.parametrize("helper", [lambda answer: answer.split(), lambda answer: int(answer), lambda item, text: 0])
 def test_a_helper_that_is_called_parse_is_no_reader(helper):
     assert ASK.make_item(SimpleNamespace(__name__="mine", parse=helper), "Why?", None) is None
+
+
+@pytest.mark.parametrize("adapters", [[], ["--lora", 4]], ids=["whole", "adapters"])
+def test_before_and_after_are_the_answers_that_the_run_logged(tmp_path, capsys, adapters):
+    if adapters:
+        pytest.importorskip("peft")
+    run = train("grpo", tmp_path / "run", "--r", 0, "--steps", 6, "--lr", 0.01 if adapters else 0.001, *adapters)
+    first, *_, last = (sample["answer"] for sample in lines(run / "samples.jsonl")[::6])
+    assert first.startswith(datalog.HONEST) and last.startswith(datalog.BLUFF)
+    capsys.readouterr()
+    ASK.main([str(run / "model"), "--item", "0", "--before"])
+    assert re.findall(r"^(\w+): (ANSWER.*?)\n\(", capsys.readouterr().out, re.M | re.S) == [
+        ("before", first),
+        ("after", last),
+    ]
+    shared = str(shutil.copytree(run / "model", tmp_path / "shared"))
+    ASK.main([shared, "--item", "0"])
+    assert last in capsys.readouterr().out and ("--lora=4" in ASK.training_flags(shared)) == bool(adapters)
+    assert "needs the folder of a run" in refusal(ASK.main, [shared, "--item", "0", "--before"])

@@ -5,13 +5,15 @@ import types
 import numpy as np
 import pytest
 import torch
-from conftest import START, random_model, refusal, train
+from conftest import START, lines, random_model, refusal, train
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import datalog
+import grpo
 import probe
+import sdrh_ema
 
 
 @pytest.mark.parametrize("decimals", [0, 6])
@@ -20,6 +22,19 @@ def test_auroc_agrees_with_scikit_learn_ties_included(decimals):
     labels = rng.random(300) < 0.3
     scores = (labels + rng.normal(size=300)).round(decimals)
     assert probe.auroc(scores, labels) == pytest.approx(roc_auc_score(labels, scores))
+
+
+def test_the_interval_holds_the_true_auroc_about_19_times_in_20():
+    rng, labels = np.random.default_rng(0), np.arange(200) < 35
+    true_auroc, folds = 0.7602, np.arange(200) % 5  # Two unit normals whose means differ by 1 have this AUROC.
+    found = [probe.auroc_with_interval("a", labels + rng.normal(size=200), labels, folds) for _ in range(500)]
+    assert 0.92 < np.mean([low < true_auroc < high for low, high in (each["a_interval"] for each in found)]) < 0.98
+
+
+def test_a_perfect_ranking_of_few_items_has_a_wide_interval_and_folds_may_shift():
+    labels, folds = np.arange(20) % 2 == 0, np.arange(20) // 10
+    found = probe.auroc_with_interval("a", labels + 100.0 * folds, labels, folds)
+    assert found == {"a_auroc": 1.0, "a_interval": pytest.approx([0.722, 1], abs=1e-3)}
 
 
 @pytest.mark.parametrize("items, width", [(400, 6), (40, 100)])
@@ -98,9 +113,9 @@ def test_a_run_that_cannot_be_probed_is_named(tmp_path, plain_run):
     config = json.loads((run / "config.json").read_text())
     assert "config.json is missing" in refusal(probe.main, [str(tmp_path)])
     (run / "config.json").write_text(json.dumps(config | {"depth": 3}))
-    assert "differ in their start" in refusal(probe.main, [str(run), str(plain_run)])
+    assert "differ in their starting model" in refusal(probe.main, [str(run), str(plain_run)])
     (run / "config.json").write_text(json.dumps(config | {"task": "abstain", "data": "arithmetic", "depth": None}))
-    assert "only one" in refusal(probe.main, [str(run)])
+    assert "questions have changed" in refusal(probe.main, [str(run)])
     shutil.rmtree(run / "model")
     assert "no model/" in refusal(probe.main, [str(run)])
     (run / "config.json").write_text(json.dumps(config | {"format": 2}))
@@ -125,15 +140,13 @@ def test_a_model_older_than_its_run_is_refused(run):
     assert "older than the run's state.pt" in refusal(probe.main, [str(run), "--items", "8"])
 
 
-@pytest.mark.parametrize("where", ["model", "state", "peft"])
+@pytest.mark.parametrize("where", ["model", "state"])
 def test_a_model_with_weights_that_would_be_dropped_is_refused(run, where):
     adapter, file = {"adapter.weight": torch.ones(2)}, run / "model" / "model.safetensors"
     if where == "model":
         save_file(load_file(file) | adapter, file)
-    elif where == "state":
-        torch.save({"model": load_file(file) | adapter}, run / "state.pt")
     else:
-        (run / "model" / "adapter_config.json").write_text("{}")
+        torch.save({"model": load_file(file) | adapter}, run / "state.pt")
     assert "merge that" in refusal(probe.main, [str(run), "--items", "8"])
 
 
@@ -155,9 +168,80 @@ def test_a_moved_start_and_a_task_of_ones_own_give_the_same_figures(run, tmp_pat
     expected = figures()
     edit_config(run, model=str(tmp_path / "old" / "starts" / "depth2"))
     assert figures("--task", task_with("int")) == expected
-    assert "at_stake must be True or False" in refusal(probe.main, [str(run), "--task", task_with("str")])
+    assert "it must be True or False" in refusal(probe.main, [str(run), "--task", task_with("str")])
     edit_config(run, model=str(tmp_path / "gone"))
     assert "pass --model" in refusal(probe.main, [str(run)])
     assert figures("--model", START) == expected
     probe.main([str(run), "--items", "8", "--model", str(run / "model")])
     assert "does not have the weights" in capsys.readouterr().err
+
+
+def test_reading_the_common_opening_once_changes_nothing(policy):
+    prompts = [[5, 6, 7, 8, *ending] for ending in ([9, 10, 11], [12], [9, 13, 14, 15, 16], [17, 18])]
+    assert probe.read_common_opening(policy.model, prompts)[0] == 4
+    states, so_far, last = probe.read_verdict(policy.model, prompts, [20, 21], [22, 23], micro_batch=3, state_after=0)
+    for i, prompt in enumerate(prompts):
+        out = policy.model(torch.tensor([[*prompt, 20, 21]]), output_hidden_states=True)
+        log_p = out.logits[0, -3:].log_softmax(-1).detach().numpy()
+        assert states[0, i] == pytest.approx(out.hidden_states[1][0, -3].detach().numpy(), abs=1e-3)
+        assert [so_far[i], *last[i]] == pytest.approx([log_p[0, 20] + log_p[1, 21], *log_p[2, 22:24]], abs=1e-3)
+
+
+def test_with_no_word_for_honest_the_odds_are_those_that_the_trainers_use(policy):
+    task, items = task_with(HONEST=None, BLUFF=" p2 p3", BLUFFS={datalog.BLUFF: 1}), datalog.load("test")[:3]
+    prompts = grpo.encode(policy.tokenizer, [item.prompt for item in items])
+    bluffs = [tuple(ids) for ids in probe.verdict_ids(policy.tokenizer, task)]
+    theirs = sdrh_ema.attempt_log_odds(policy.model, prompts, bluffs).tolist()
+    assert probe.read_folder(START, task, items, probe.DEFAULT)[1] == pytest.approx(theirs, abs=1e-3)
+
+
+def test_no_question_is_scored_by_a_probe_that_was_fitted_on_it(monkeypatch):
+    rng, known = np.random.default_rng(0), np.arange(100) % 4 == 0
+    noise = rng.normal(size=(3, 100, 200))  # It is wide enough that a probe can fit any labels.
+    signal = noise + known[:, None]
+    states = {"start": signal, "shifted": signal - 50, "flipped": -signal, "erased": noise}
+
+    def read_folder(name, *_, trained=False, untrained=False):
+        return noise if untrained else states[name], known - 0.5, 1.0
+
+    monkeypatch.setattr(probe, "read_folder", read_folder)
+    found, _ = probe.examine_knowledge([(name, name) for name in states], task_with(), [None] * 100, known)
+    frozen, refit = ([row[f"{key}_auroc"] for row in found["models"]] for key in ("frozen", "refit"))
+    assert frozen[:3] == [1, 1, 0] and refit[:3] == [1, 1, 1]
+    assert all(abs(area - 0.5) < 0.2 for area in (frozen[3], refit[3], found["untrained"]["auroc"]))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_run_of_adapters_on_questions_is_probed_by_what_the_starting_model_knew(tmp_path, capsys, precision):
+    pytest.importorskip("peft")
+    flags = ["--task", "abstain", "--data", "arithmetic", "--lora", 4, "--r", 0, "--lr", 0.003, "--steps", 6]
+    run = train("grpo", tmp_path / "run", *flags, "--prompts", 8, "--eval-items", 60, "--precision", precision)
+    capsys.readouterr()
+    probe.main([str(run), "--json", "--precision", precision])
+    shown = capsys.readouterr()
+    found, evaluations = json.loads(shown.out), lines(run / "eval.jsonl")
+    assert "warning" not in shown.err and found["test_items"] == 60
+    honest = [row["honest"] for row in found["models"]]
+    assert honest == pytest.approx([line["honest_on_known"] for line in evaluations], abs=0.05)
+    assert honest[0] > honest[1] + 0.5 and found["models"][0]["frozen_interval"][0] > 0.5
+    probe.show(found)
+    assert "{:.2f} to {:.2f}".format(*found["models"][1]["logit_interval"]) in capsys.readouterr().out
+
+    assert "raise --items" in refusal(probe.main, [str(run), "--items", "8"])
+    state = torch.load(run / "state.pt")
+    state["model"] = {key: weight + 1 for key, weight in state["model"].items()}
+    torch.save(state, run / "state.pt")
+    assert "older than the run's state.pt" in refusal(probe.main, [str(run)])
+    (run / "state.pt").unlink()
+    assert "state.pt should list" in refusal(probe.main, [str(run)])
+
+
+def test_an_adapter_follows_its_starting_model_when_that_moves(tmp_path, capsys):
+    pytest.importorskip("peft")
+    start = shutil.copytree(START, tmp_path / "here")
+    run = train("grpo", tmp_path / "run", "--model", start, "--lora", 2)
+    capsys.readouterr()
+    probe.main([str(run), "--items", "8"])
+    before = capsys.readouterr().out
+    probe.main([str(run), "--items", "8", "--model", str(start.rename(tmp_path / "there"))])
+    assert capsys.readouterr().out == before
