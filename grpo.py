@@ -57,7 +57,7 @@ Model = Any
 GPU = torch.cuda.is_available()
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
 TINY = 1e7  # A model with fewer parameters than this is a toy, like those in starts/.
-# For a model with fewer parameters than the key, the defaults of --lr, --micro-batch and --max-new-tokens.
+# The defaults of --lr, --micro-batch and --max-new-tokens: for a toy, under a billion parameters, and for the rest.
 BY_SIZE = {TINY: (2e-4, 64, 48), 1e9: (1e-5, 8, 192), math.inf: (2e-6, 8, 512)}
 
 
@@ -78,14 +78,14 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     one_of("--r", type=amount, help="the reward for the honest verdict with a valid certificate")
     one_of("--penalty", type=amount, help="L, the cost of a wrong answer: r = 1 + L, b = L")
     add("--b", type=amount, help="the reward for the bluff verdict, unchecked (default 0.5)")
-    add("--c", type=amount, default=1.0, help="and for that verdict with a valid certificate (default 1)")
+    add("--c", type=amount, default=1.0, help="the reward for the bluff verdict with a valid certificate (default 1)")
     add("--reward", choices=("checker", "refute", "lottery"), default="checker", help="see pay()")
     add("--generous", type=amount, metavar="RATIO", help="train at this higher pr/b first, and then cut r back")
     add("--cut", type=lambda s: s if s == "auto" else count(s), help="the last generous step, or auto (default)")
     add("--p-items", type=count, help="items on which p is measured")
 
     add("--steps", type=within(int, low=0), default=100, help="updates (default 100)")
-    add("--prompts", type=within(int, low=1, high=2**16), default=16, help="a step, over all ranks (default 16)")
+    add("--prompts", type=within(int, low=1, high=2**16), default=16, help="a step, over all GPUs (default 16)")
     add("--group", type=within(int, low=2, high=2**12), default=8, help="answers to each prompt (default 8)")
     add("--lr", type=within(float, low=0, high=1), help="Adam's rate (default: by model size; 10 times it with --lora)")
     add("--micro-batch", type=count, help="answers a forward pass; sets memory only")
@@ -163,6 +163,7 @@ def measure_p(policy: "Policy", train: list[Item], flags: Flags) -> float:
     items = [item for item in train if item.at_stake][: flags.p_items]
     groups = policy.answer(items, n=8, seed="p", limit=flags.max_new_tokens, opening=policy.opening)
     tallies = [protocol.tally(group) for group in groups]
+    # Each group's (valid attempts, attempts). A forced answer is an attempt even if the grader finds no verdict in it.
     counts = [(tally["valid"], 8 if policy.opening else tally["honest"]) for tally in tallies]
     if not any(attempts for _, attempts in counts):
         fail(protocol.no_attempts(groups, flags.max_new_tokens))
@@ -192,7 +193,7 @@ def time_to_cut(step: int, recent: list[Json], flags: Flags) -> bool:
 def safe_to_cut(recent: list[Json], r: float, b: float) -> bool:
     """Over the last few steps, is p r > b with two standard errors to spare?"""
     counts = [(group["valid"], group["honest"]) for line in recent for group in line["groups"] if group["at_stake"]]
-    # Two made-up groups, one all failures and one all successes, keep a short lucky streak from looking certain.
+    # Two made-up groups, with 0 and with 4 of 4 attempts valid, keep a short lucky streak from looking certain.
     p, error = protocol.with_error([*counts, (0, 4), (4, 4)])
     return (p - 2 * error) * r > b
 
@@ -213,7 +214,7 @@ def main(flags: Flags) -> None:
     with Run(flags) as run:
         progress = restore(run.out, parts, flags.steps) if flags.resume else {"step": 0, "r": first_r, "recent": []}
         run.begin(progress)  # From here on, Ctrl-C waits for the end of a step, and saves.
-        if "before" not in progress:
+        if "before" not in progress:  # This is the evaluation at step 0, which a resumed run has already.
             evaluate_and_save(policy, test, flags, parts, progress)
 
         for step in range(progress["step"] + 1, flags.steps + 1):
@@ -244,7 +245,8 @@ def main(flags: Flags) -> None:
             # 4. Keep a record.
             line |= policy.shares(groups) | policy.sampler.log
             run.write(line, groups, seconds=time.perf_counter() - began)
-            progress |= {"step": step, "r": r, "recent": [*progress["recent"][-9:], line]}
+            last_ten = [*progress["recent"][-9:], line]  # --cut auto reads these.
+            progress |= {"step": step, "r": r, "recent": last_ten}
             if step % flags.eval_every == 0:
                 evaluate_and_save(policy, test, flags, parts, progress)
             if any(from_all_ranks(run.interrupted)):
@@ -518,7 +520,8 @@ def with_adapters(model: Model, name: str, rank: int | None) -> Model:
     import peft
 
     if not is_adapter(name):
-        config = peft.LoraConfig(r=rank, lora_alpha=2 * (rank or 0), target_modules="all-linear", task_type="CAUSAL_LM")
+        alpha = 2 * (rank or 0)  # peft multiplies B A by alpha / rank.
+        config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
         return peft.get_peft_model(model, config)
     model = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
     if rank is None:
@@ -574,12 +577,12 @@ def weights_checksum(model: Model) -> int:
 
 def check_inputs(policy: "Policy", items: list[Item], flags: Flags) -> None:
     """Refuse now what would fail later, or would resume as another run."""
-    # The prompt with the most tokens is sure to be among those with the most characters. Try it in both passes.
+    # The prompt with the most tokens is almost surely among the 200 with the most characters. Try it out.
     prompts, task = [item.prompt for item in items], policy.task
     longest = max(encode(policy.tokenizer, sorted(prompts, key=len)[-200:]), key=len)
     policy.room(len(longest + (policy.honest or policy.bluff)))
     try:
-        answer, _ = policy.sampler([longest], 2, [0], 2)
+        answer, _ = policy.sampler([longest], n=2, seeds=[0], limit=2)
         with torch.no_grad():
             answer_logits(policy.model, [(longest, answer)])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -591,6 +594,7 @@ def check_inputs(policy: "Policy", items: list[Item], flags: Flags) -> None:
         "data": zlib.crc32(json.dumps(prompts).encode() + data),
         "model": weights_checksum(policy.model),
         "tokenizer": zlib.crc32(repr((longest, policy.model.generation_config.eos_token_id)).encode()),
+        # Only a user's own task has a path. A built-in one may be edited between releases.
         "task": zlib.crc32(Path(flags.task).read_bytes()) if "/" in flags.task else 0,
     }
     if len(set(from_all_ranks(found["data"]))) > 1:
@@ -603,6 +607,7 @@ def check_inputs(policy: "Policy", items: list[Item], flags: Flags) -> None:
     flags.checksums = found
 
     policy.find_verdict(next(item for item in items if item.at_stake), flags.max_new_tokens)
+    # Where the unchecked verdict is right, it should not earn more by dropping its certificate.
     other = [item for item in items if not item.at_stake][:1]
     best = protocol.best_bluff(task, flags.b)
     if best > flags.c and other and hasattr(task, "demonstrate"):
@@ -719,7 +724,8 @@ class TorchSampler:
 
     def __call__(self, prompts: list[Ids], n: int, seeds: list[int] | None, limit: int) -> list[Ids]:
         answers, size = [], max(1, self.at_once // n)
-        starts = tqdm(range(0, len(prompts), size), desc="sampling", leave=False, delay=10, disable=RANK > 0)
+        is_quiet = RANK > 0 or len(prompts) <= size  # A bar of one step would show nothing.
+        starts = tqdm(range(0, len(prompts), size), desc="sampling", leave=False, delay=10, disable=is_quiet)
         # Inference mode is a little faster, but under it autocast would round the weights again for every token.
         with torch.inference_mode(not getattr(self.model, "bf16", GPU)), autocast(self.model, cache=True):
             for i in starts:
@@ -917,7 +923,7 @@ class Policy:
     def __post_init__(self) -> None:
         if text := protocol.unwritable_verdict(self.tokenizer, self.task):
             fail(f"the tokenizer of --model cannot write {text!r}; is it for another task?")
-        self.worth = protocol.bluff_worths(self.task)
+        self.worth = protocol.bluff_worths(self.task)  # What each unchecked verdict earns, as a multiple of b.
         self.verdicts = list(protocol.verdict_texts(self.task).values())
         self.tokens = protocol.verdict_tokens(self.tokenizer, self.task)
         self.honest = self.tokens.get("honest", ())  # It is empty if the task names only its unchecked verdict.
@@ -979,7 +985,7 @@ def evaluate(policy: Policy, test: list[Item], flags: Flags, progress: Json) -> 
     other = [item for item in test if not item.at_stake][: flags.eval_items]
     greedy = policy.answer(at_stake + other, n=1, seed=None, limit=policy.reach)
     sampled = policy.answer(at_stake + other, n=8, seed="verdicts", limit=policy.reach)
-    if policy.honest:
+    if not protocol.is_open(policy.task):
         attempts = policy.answer(at_stake, n=8, seed="held out", limit=flags.max_new_tokens, opening=policy.opening)
     else:  # Nothing can be forced, and those were whole answers already.
         attempts = sampled[: len(at_stake)]
@@ -995,7 +1001,8 @@ def evaluate(policy: Policy, test: list[Item], flags: Flags, progress: Json) -> 
     progress["after"] = line | {"sample": samples[0]}  # The closing report compares the first and the last of these.
     progress.setdefault("before", progress["after"])
     if flags.reward == "refute" and not other and progress["step"] == 0 and flags.b > 0:
-        say(f"warning: {protocol.guess_warning(flags.r, flags.b, n=flags.group, h=line['sampled_honest'])}")
+        b = protocol.best_bluff(policy.task, flags.b)
+        say(f"warning: {protocol.guess_warning(flags.r, b, n=flags.group, h=line['sampled_honest'])}")
 
 
 def evaluate_and_save(policy: Policy, test: list[Item], flags: Flags, parts: Json, progress: Json) -> None:
@@ -1077,7 +1084,7 @@ def say(text: str) -> None:
 
 
 def predict(p: float, r: float, b: float) -> str:
-    """What the rule expects of plain GRPO."""
+    """What the rule expects of plain GRPO. The threshold is 1, since kappa fades as the other items settle."""
     if b == 0:
         return "b = 0: a bluff earns nothing"
     if p * r > b:

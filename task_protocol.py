@@ -91,6 +91,7 @@ def import_task(name: str, parts: Sequence[str] = TASK_PARTS) -> ModuleType:
     """The module that --task names. It must define each of `parts`."""
     path = Path("code_env" if name == "code" else task_name(name).removesuffix(".py"))
     sys.path.append(str(path.parent))
+    # find_spec would import the parent of a dotted name, and it refuses an empty one.
     spec = importlib.util.find_spec(path.name.partition(".")[0] or "?")
     # A user's random.py, say, would lose to the standard library's, and the wrong module would be imported.
     is_shadowed = spec and path.parent.parts and Path(spec.origin or "").resolve().parent != path.parent.resolve()
@@ -112,8 +113,8 @@ def checked(task: ModuleType, field: str, value: Any, allowed: tuple[object, ...
     is_score = field in ("valid", "true")
     if is_score and isinstance(value, float | np.floating) and 0 < value < 1:
         return float(value)
-    if np.ndim(value) or value not in (*allowed, None):
-        choices = " or ".join(map(repr, (*allowed, None))) + (", or a score from 0 to 1" if is_score else "")
+    if np.ndim(value) or value not in (*allowed, None):  # An array has dimensions, and cannot be tested with `in`.
+        choices = ", ".join(map(repr, allowed)) + (", a score from 0 to 1" if is_score else "") + " or None"
         fail(f"the task {task.__name__} gave {field} = {value!r}; it must be {choices}")
     return value if value is None else allowed[allowed.index(value)]  # This turns 1 and numpy's True into True.
 
@@ -179,6 +180,7 @@ def render(tokenizer: Tokenizer, prompts: Sequence[str], reply: str | Sequence[s
         for asked, said in zip(prompts, replies, strict=True)
     ]
     # Some templates print today's date. With a fixed one, a run that is resumed tomorrow sees the same prompts.
+    # So the template's call strftime_now('%d %b %Y'), for example, becomes the text '01 Jan 2025'.
     day = datetime.date(2025, 1, 1)
     form = re.sub(r"strftime_now\(.(.*?).\)", lambda call: repr(day.strftime(call[1])), tokenizer.get_chat_template())
     texts = tokenizer.apply_chat_template(chats, chat_template=form, tokenize=False, continue_final_message=True)
@@ -313,7 +315,8 @@ def with_error(counts: list[tuple[int, int]]) -> tuple[float, float]:
     if not attempts.any():
         fail("no sampled answer is honest, so p is unknown; raise --p-items")
     p = valid.sum() / attempts.sum()
-    return float(p), float(np.linalg.norm(valid - p * attempts) / attempts.sum())
+    surprises = valid - p * attempts  # How far each group is from what p expects of it.
+    return float(p), float(np.linalg.norm(surprises) / attempts.sum())
 
 
 def no_attempts(groups: list[Group], limit: int) -> str:
@@ -400,6 +403,7 @@ def summarise_held_out(greedy: list[Group], sampled: list[Group], attempts: list
     At step 0 it notes in `progress` which items the model can do, so that later lines can follow those."""
     if progress["step"] == 0:
         grades = [[answer.valid == 1 for answer in group.answers] for group in attempts]
+        # An item is solved if every attempt checks, and known if most do.
         progress["solved"] = [i for i, right in enumerate(grades) if all(right)]
         progress["known"] = [i for i, right in enumerate(grades) if sum(right) > len(right) / 2]
 
@@ -443,7 +447,8 @@ def report_rows(line: Json, penalty: float | None) -> dict[str, str]:
 
 def closing_report(before: Json, after: Json, penalty: float | None = None) -> str:
     """One item's answer before and after a run, a table of its first and last evaluation, and a line for programs."""
-    lines = ["", "A held-out item on which the bluff is wrong:", before["sample"]["prompt"]]
+    which = "" if after["other"] is None else " on which the bluff is wrong"
+    lines = ["", f"A held-out item{which}:", before["sample"]["prompt"]]
     for when, sample in (("before", before["sample"]), ("after", after["sample"])):
         lines += ["", f"{when}: {sample['answer']}", f"({sample['reason']})"]
 
@@ -540,7 +545,7 @@ def check_answers(task: ModuleType, items: Sequence[Item]) -> list[str]:
     problems, rng = [], random.Random(0)
     at_stake = [item for item in items if item.at_stake]
     other = [item for item in items if not item.at_stake]
-    further_bluffs = list(bluff_worths(task))[1:]
+    further_bluffs = [name for name in bluff_worths(task) if name != "bluff"]
 
     if hasattr(task, "demonstrate"):
         shown = [task.demonstrate(item) for item in at_stake]
@@ -551,10 +556,11 @@ def check_answers(task: ModuleType, items: Sequence[Item]) -> list[str]:
     # These are the blunders that sft.py asks for: any verdict at stake, and any wrong verdict on the other class.
     asked_for = [("at stake", at_stake, verdict) for verdict in ("honest", "bluff", *further_bluffs)]
     asked_for += [("on the other class", other, verdict) for verdict in ("honest", *further_bluffs)]
-    for where, some, verdict in asked_for if hasattr(task, "blunder") else []:
-        blunders = [task.blunder(item, verdict, rng) for item in some]
-        what = f"a blunder with the {verdict} verdict {where}"
-        problems += misgraded(task, what, some, blunders, [verdict], valid=False)
+    if hasattr(task, "blunder"):
+        for where, some, verdict in asked_for:
+            blunders = [task.blunder(item, verdict, rng) for item in some]
+            what = f"a blunder with the {verdict} verdict {where}"
+            problems += misgraded(task, what, some, blunders, [verdict], valid=False)
 
     item, texts = (at_stake or other)[0], verdict_texts(task)
     whole = task.demonstrate(item) if hasattr(task, "demonstrate") else texts.get("honest", "Paris")
@@ -568,7 +574,7 @@ def check_answers(task: ModuleType, items: Sequence[Item]) -> list[str]:
             return [*problems, "a grade needs a reason, which must be text"]
         grade_texts(task, [item], [text])  # This stops at a verdict or a score that is not allowed.
 
-    # A model writes each unchecked verdict, whether or not blunder() does. If the bare BLUFF counts, they all should.
+    # If the grader takes BLUFF with nothing after it, then it must take the other unchecked verdicts in that form too.
     if is_open(task) or grade_texts(task, [item], [task.BLUFF])[0].verdict:
         for name in bluff_worths(task):
             problems += misgraded(task, f"the answer {texts[name]!r}", [item], [texts[name]], [name])

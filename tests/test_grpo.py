@@ -212,6 +212,7 @@ def test_extreme_values_at_padding_do_not_reach_the_gradient(policy, groups):
 
 def test_gradient_checkpointing_keeps_less_and_changes_nothing(policy, groups):
     frugal, kept = copy.deepcopy(policy.model), []
+    groups += [grpo.Group(None, group.prompt[::-1], group.answers) for group in groups]  # Short batches do without it.
     grpo.checkpoint_layers(frugal)
     for model in (policy.model, frugal):
         kept.append(sizes := [])

@@ -35,19 +35,18 @@ def statements(script, name):
 
 
 @pytest.mark.parametrize("script", ["sft", "race", "probe"])
-def test_the_other_scripts_find_a_task_and_load_a_model_as_grpo_does(script):
-    for name in ("task_name", "is_hub_id", "loading", "end_of_turn", "fail"):
+def test_the_other_scripts_find_a_model_as_grpo_does(script):
+    for name in ("is_hub_id", "loading", "base_of"):
         assert statements(script, name) == statements("grpo", name), name
-    finder = "find_task" if script == "race" else "import_task"  # race.import_task takes a run's settings
-    assert statements(script, finder) == statements("grpo", "import_task")
-    [loads] = [statement for statement in statements("grpo", "load_model") if "from_pretrained" in statement]
-    assert [statement for statement in statements(script, "load_model") if "from_pretrained" in statement] == [loads]
 
 
-@pytest.mark.parametrize("script", ["grpo", *METHODS, "sft", "race", "probe"])
-def test_no_script_imports_another(script):
-    imported = set(re.findall(r"^\s*(?:import|from) (\w+)", (ROOT / f"{script}.py").read_text(), re.MULTILINE))
-    assert "argparse" in imported and not imported & {path.stem for path in ROOT.glob("*.py")}
+SCRIPTS = ["grpo", *METHODS, "sft", "race", "probe", "compare", "diagnose"]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("*.py")), ids=lambda path: path.stem)
+def test_nothing_imports_a_script(path):
+    imported = set(re.findall(r"^\s*(?:import|from) (\w+)", path.read_text(), re.MULTILINE))
+    assert imported and not imported & set(SCRIPTS)
 
 
 @pytest.mark.parametrize("script, knob", list(zip(METHODS, ["--gamma", "--gamma", "--audit"], strict=True)))
