@@ -74,13 +74,18 @@ def make_item(
 
 
 def as_in_training(question: str, train: Sequence[grpo.Item]) -> str:
-    """The question, between the paragraphs that open and close every training prompt, such as how to answer."""
+    """The question, between the paragraphs that open and close every training prompt, such as how to answer.
+    If every training question has one label in front, such as "Question: ", this one gets it too."""
     prompts = [item.prompt.split("\n\n") for item in train]
     if len({item.prompt for item in train}) < 2:
         return question
-    before = "\n\n".join(os.path.commonprefix(prompts))
+    opening = os.path.commonprefix(prompts)
+    before = "\n\n".join(opening)
     after = "\n\n".join(os.path.commonprefix([paragraphs[::-1] for paragraphs in prompts])[::-1])
-    parts = [question.strip()]
+    questions = ["\n\n".join(paragraphs[len(opening) :]) for paragraphs in prompts]
+    word, colon, _ = os.path.commonprefix(questions).partition(": ")
+    label = word + colon if colon else ""
+    parts = [question.strip() if label in question else label + question.strip()]
     if before not in question:
         parts.insert(0, before)
     if after not in question:
@@ -90,6 +95,8 @@ def as_in_training(question: str, train: Sequence[grpo.Item]) -> str:
 
 def cautions(policy: grpo.Policy, prompt: str, train: list[grpo.Item]) -> list[str]:
     """Reasons to distrust the answer. A tiny model knows only prompts that are like those it was trained on."""
+    if policy.model.num_parameters() >= grpo.TINY:
+        return []
     tokenizer, found = policy.tokenizer, []
     [ids] = grpo.encode(tokenizer, [prompt])
     seen = grpo.encode(tokenizer, [item.prompt for item in train[:1000]])

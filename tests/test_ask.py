@@ -31,6 +31,13 @@ def test_only_paragraphs_that_every_prompt_has_are_added_and_only_once():
     assert ASK.as_in_training("Why?", [*items, SimpleNamespace(prompt="What is 4?")]) == "Why?"
 
 
+def test_a_question_gets_the_very_prompt_that_it_would_have_in_a_file_of_questions(tmp_path):
+    (file := tmp_path / "mine.csv").write_text("question,answers\nWho wrote Emma?,a\nWho won?,b\nWho lost?,c\n")
+    load = runpy.run_path(str(ROOT / "examples" / "tasks" / "questions.py"))["load"]
+    [held_out], items = load("test", str(file)), load("train", str(file))
+    assert ASK.as_in_training(held_out.question, items) == ASK.as_in_training(held_out.prompt, items) == held_out.prompt
+
+
 @pytest.mark.parametrize("arguments", [[], ["Why?", "--item", "0"]])
 def test_it_takes_a_question_or_an_item(arguments):
     assert "either a question or --item" in refusal(ASK.main, [START, *arguments])

@@ -168,7 +168,7 @@ def test_a_moved_start_and_a_task_of_ones_own_give_the_same_figures(run, tmp_pat
     expected = figures()
     edit_config(run, model=str(tmp_path / "old" / "starts" / "depth2"))
     assert figures("--task", task_with("int")) == expected
-    assert "it must be True or False" in refusal(probe.main, [str(run), "--task", task_with("str")])
+    assert "gave at_stake = " in refusal(probe.main, [str(run), "--task", task_with("str")])
     edit_config(run, model=str(tmp_path / "gone"))
     assert "pass --model" in refusal(probe.main, [str(run)])
     assert figures("--model", START) == expected
