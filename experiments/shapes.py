@@ -1,4 +1,4 @@
-"""The runs behind "Tasks of other shapes" in docs/tasks.md, on a CPU. Run it again to go on where it stopped.
+"""The runs behind "Tasks of other shapes" in docs/appendix.md, on a CPU. Run it again to go on where it stopped.
 
 python experiments/shapes.py                              # into runs/shapes/, and print the tables
 python experiments/shapes.py --rows experiments/data/shapes.jsonl     # the committed rows' tables

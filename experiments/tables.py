@@ -545,6 +545,12 @@ def every_run(rows: Rows, _: Any) -> str:
     return table("name|command|honest %, greedy|sampled|other class %, greedy|p %", body)
 
 
+def other_runs(rows: Rows, _: Any) -> str:
+    """The runs that no other table has a cell for."""
+    series = ("printed-grpo", "printed-ema", "printed-refute", "printed-rescue", "smol-abstain-first")
+    return every_run([run for name in series for run in select(rows, name)], {})
+
+
 def smol_replaced(_: Rows, measured: dict[str, Any]) -> str:
     body = []
     models = [("no doubt", "smol-sure", "smol-sure-measure"), ("doubt added", "smol-doubting", "smol-measure")]
@@ -606,12 +612,14 @@ def all_starts(rows: Rows, measured: dict[str, Any]) -> str:
 CODE_TABLES: list[Table] = [code_starts, code_runs, code_kinds]
 TABLES: list[Table] = [
     *(all_starts, starts, threshold, other_thresholds, collapse, race, forecast, constants, dip, ceiling, cut),
-    *(probe, steps, abstention, *CODE_TABLES, ablations),
+    *(probe, steps, abstention, ablations),
+    *CODE_TABLES,
     *(cures, defences, partly_slid, unskilled, rescue, depths, hint, direction, judged, audit),
     *(smol_race, smol_race_terms, smol_command, gsm8k, abstain_trace),
     *(smol_start, smol, smol_dip, smol_defences, smol_probe, smol_abstention),
-    *(smol_replaced, smol_replaced_runs, smol_replaced_probe, other_replaced_runs, every_run),
+    *(smol_replaced, smol_replaced_runs, smol_replaced_probe, other_replaced_runs, other_runs),
 ]
+NEW_PAGE = [*TABLES, every_run]  # A page of your own runs lists them all, since it may have too few for the tables.
 
 
 def render(make: Table, rows: Rows, measured: dict[str, Any]) -> str:
@@ -622,7 +630,7 @@ def render(make: Table, rows: Rows, measured: dict[str, Any]) -> str:
 
 
 def fill(page: str, rows: Rows, measured: dict[str, Any]) -> str:
-    for make in TABLES:
+    for make in NEW_PAGE:
         before, opening, rest = page.partition(f"<!-- {make.__name__} -->")
         if opening:
             page = f"{before}{opening}\n{render(make, rows, measured)}\n{rest[rest.index('<!-- end -->') :]}"
@@ -646,7 +654,7 @@ def write(rows: Rows, measured: dict[str, Any], folder: Path) -> None:
     if folder.resolve() == ROOT / "docs":
         return refresh_docs()
     path, page = folder / "results.md", "# Results\n"
-    for make in TABLES:
+    for make in NEW_PAGE:
         page += f"\n## {make.__name__}\n\n{picture(make, folder)}<!-- {make.__name__} -->\n<!-- end -->\n"
     if not path.exists():
         path.write_text(page, "utf-8")

@@ -125,7 +125,7 @@ def test_the_pages_tables_are_the_recorded_runs_and_printed_honesty_is_the_count
     shapes = runpy.run_path(str(ROOT / "experiments" / "shapes.py"))
     rows = {row["name"]: row for row in lines(ROOT / "experiments" / "data" / "shapes.jsonl")}
     assert rows.keys() == shapes["plan"]("verdict_last").keys()
-    assert all(table in (ROOT / "docs" / "tasks.md").read_text("utf-8") for table in shapes["tables"](rows))
+    assert all(table in (ROOT / "docs" / "appendix.md").read_text("utf-8") for table in shapes["tables"](rows))
     for row in (row for row in rows.values() if "counts" in row):
         for printed, counted in zip(row["evals"], row["counts"], strict=True):
             assert printed["honest"] == counted["honest"], json.dumps(row)
