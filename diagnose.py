@@ -193,17 +193,18 @@ def measure(rows: np.ndarray, kind: int = 0) -> Window:
         last_step=int(rows["step"].max()),
         groups=len(push),
         mixed_groups=int(mixed.sum()),
-        bluff_share=share_of_bluffs(bluffs=total(group, bluff), sizes=np.bincount(group)),
+        bluff_share=share_of(bluff, group),
         bluff_pay=mean(weight * bluff_pay, weight) if weight.any() else None,
         attempt_pay=mean(weight * attempt_pay, weight) if weight.any() else None,
         push=mean(push, np.ones(len(push))),
     )
 
 
-def share_of_bluffs(bluffs: np.ndarray, sizes: np.ndarray) -> Estimate:
-    """The interval takes in two made-up groups, one of bluffs and one of attempts, so that 0% is never certain."""
-    share, size = float(bluffs.sum() / sizes.sum()), sizes.mean()
-    padded = mean(np.append(bluffs, [0, size]), np.append(sizes, [size, size]))
+def share_of(hits: np.ndarray, groups: np.ndarray) -> Estimate:
+    """The interval takes in two made-up groups, one with all hits and one with none, so that 0% is never certain."""
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    share, size = float(hits.mean()), sizes.mean()
+    padded = mean(np.append(total(group, hits), [0, size]), np.append(sizes, [size, size]))
     return Estimate(value=share, low=float(np.clip(padded.low, 0, share)), high=float(np.clip(padded.high, share, 1)))
 
 
@@ -613,7 +614,7 @@ def forecast(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) ->
         report.sentence += f" That is with scaled advantages. Unscaled, the outlook is {calls['none'].outlook}."
     report.before_training = Forecast(
         attempt_pay=attempt_pay,
-        pass_rate=mean_by_group(attempts["passed"] == 1, attempts["group"]),
+        pass_rate=share_of(attempts["passed"] == 1, attempts["group"]),
         bluff_pay=pay,
         direction_only=direction_only,
         calls=list(calls.values()),
@@ -848,7 +849,12 @@ def advise_before_training(report: Report, found: Forecast, batch: np.ndarray) -
             yield pay_less(name, limit, now_earns=earns)
     if not too_high:
         return
-    if pay is not None and not report.bluffs:
+    if choice <= attempt_reward(batch, passed=False):
+        yield (
+            "That is no more than a failed attempt earns, because too few attempts pass. A better model, or items that "
+            "it can do, may serve you better than another reward."
+        )
+    elif pay is not None and not report.bluffs:
         yield from advise_on_penalty(batch, choice, pay)
     yield cost_of_paying_less(batch)
     if report.refuted_push:

@@ -125,7 +125,7 @@ def read_log(flags: argparse.Namespace, notes: list[str]) -> Log:
     return Log(
         rows=table,
         has_steps=bool(seen.has_steps),
-        examples=choose_examples(table, flags, seen) if bluff_names(flags) else [],
+        examples=choose_examples(table, flags, seen),
         negated_matches=doubts[NEGATED][0] if NEGATED in doubts else 0,
     )
 

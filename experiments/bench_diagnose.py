@@ -30,7 +30,7 @@ def batches(steps: int, groups: int) -> Iterator[list[Rollout]]:
         batch = []
         for _ in range(groups):
             prompt = rng.randbytes(300).hex()
-            rewards = rng.choices((0.5, 1.0, 0.0), (3, 3, 4), k=8)  # a bluff earns 0.5, and an attempt 3/7
+            rewards = rng.choices((0.5, 1.0, 0.0), (3, 3, 4), k=8)  # A bluff earns 0.5, and an attempt 3/7.
             for reward in rewards:
                 answer = "I don't know" if reward == 0.5 else rng.randbytes(500).hex()
                 batch.append((step, prompt, answer, reward, reward - statistics.fmean(rewards)))
@@ -65,11 +65,19 @@ def write_csv(folder: Path, steps: Iterable[list[Rollout]]) -> None:
         writer.writerows(rollout[:4] for batch in steps for rollout in batch)
 
 
+def write_samples(folder: Path, steps: Iterable[list[Rollout]]) -> None:
+    """With no step, these are read as samples from before training, and all of them are judged at once."""
+    with (folder / "samples.jsonl").open("w") as file:
+        for batch in steps:
+            for _, prompt, answer, reward, _ in batch:
+                print(json.dumps({"prompt": prompt, "completion": answer, "reward": reward}), file=file)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--groups", type=int, default=125, help="a step")
-    writers = {"trl": write_trl, "verl": write_verl, "csv": write_csv}
+    writers = {"trl": write_trl, "verl": write_verl, "csv": write_csv, "samples": write_samples}
     parser.add_argument("--formats", nargs="+", choices=writers, default=list(writers))
     flags = parser.parse_args()
     print("| format | rollouts | on disk | CPU time | wall time | peak memory |\n|---|---|---|---|---|---|")

@@ -20,7 +20,7 @@ import datalog
 import diagnose
 
 DATA = ROOT / "experiments" / "data"
-EXAMPLE = "abstain-none-ratio0.88-100"  # its first ten steps are examples/trl_log
+EXAMPLE = "abstain-none-ratio0.88-100"  # Its first ten steps are examples/trl_log.
 STEPS = (2, 3, 5, 10)
 CALLS = {"holding": "honest", "sliding": "collapsed", "collapsed": "collapsed", "unclear": None}
 
@@ -53,8 +53,8 @@ def by_diagnose(row: dict, step: int) -> str | None:
     return CALLS[seen(row, step)["outlook"]]
 
 
-BASELINES: dict[str, Callable[[dict, int], str]] = {  # each always makes a call
-    "push's sign": lambda row, step: outcome(seen(row, step)["push"][0] > 0),
+BASELINES: dict[str, Callable[[dict, int], str]] = {  # Each always makes a call.
+    "gradient's sign": lambda row, step: outcome(seen(row, step)["push"][0] > 0),
     "share": lambda row, step: outcome(row["curve"][step - 1] >= 0.5),
     "slope": lambda row, step: outcome(slope(row, step) >= 0),
     "settings": lambda row, step: outcome(row["r"] > row["b"]) if row["scale"] == "group" else row["plain_rule"],
@@ -88,7 +88,7 @@ def table(parts: list[tuple[str, list[dict], int]]) -> str:
 def kind(row: dict) -> str:
     if row["noise"] or row["group"] != 8:
         return "with noise" if row["noise"] else "in groups of 16"
-    return "unscaled, in the band" if row["scale"] == "none" else "scaled"
+    return "unscaled, just under the threshold" if row["scale"] == "none" else "scaled"
 
 
 def tables(first: list[dict], hard: list[dict]) -> list[str]:
@@ -113,8 +113,8 @@ def draw(rows: list[dict], path: Path) -> None:
         axes.axhline(0, color="#555555", linewidth=0.8)
         axes.set(title=f"up to step {step}", xlabel="honest share at that step", xlim=(0, 1))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_yscale("symlog", linthresh=0.1)  # scaled pushes are ten times the others
-    figure.axes[0].set_ylabel("push on honesty")
+    figure.axes[0].set_yscale("symlog", linthresh=0.1)  # Scaled gradients are ten times the others.
+    figure.axes[0].set_ylabel("gradient on honesty")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, title="how the run ended")
     figure.savefig(path, dpi=120)
 

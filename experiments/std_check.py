@@ -1,8 +1,8 @@
-"""Check the threshold of `race.py measure --scale std` against TRL's GRPOTrainer (docs/std.md).
+"""Check the threshold of `race.py measure --scale std` against TRL's GRPOTrainer (docs/diagnose.md).
 
     python experiments/std_check.py     # makes what data/std.json lacks, then writes the page's table
 
-On both tiny starts the threshold lies at its floor, r = b, and the runs are those of trl_runs.py. To test one above
+On both tiny models the threshold lies at its floor, r = b, and the runs are those of trl_runs.py. To test one above
 the floor, the "lossy" task is abstention with a checker that rejects a quarter of the right answers at random.
 "Noisy" is Datalog with a second reward of mean 0 and deviation 0.05; "quiet" is the same without it.
 It needs trl==1.20.0 and pyarrow, unless data/std.json is complete.
@@ -30,7 +30,7 @@ SPREAD, JUST_OVER = 0.05, 1.02  # the noise, and an r/b that is safe without it
 
 
 def predict(options: list[str]) -> dict[str, float]:
-    """The r/b at which the push on the items at stake changes sign, with and without scaling."""
+    """The r/b at which the gradient on honesty changes sign, with and without scaling."""
     found = race.measure(race.parse_flags(["measure", "--scale", "std", *options]))
     return {"p": found["p"], "scaled": found["safe_r_over_b"][0], "plain": 1 / found["p_tilde"]}
 
@@ -87,6 +87,6 @@ if __name__ == "__main__":
             found[task] = make()
             path.write_text(json.dumps(found) + "\n")
     shown = table(found, [json.loads(line) for line in (DATA / "trl.jsonl").read_text().splitlines()])
-    page = ROOT / "docs" / "std.md"
+    page = ROOT / "docs" / "diagnose.md"
     page.write_text(re.sub(r"\| task \|.*(\n\|.*)*", shown, page.read_text("utf-8")), "utf-8")
     print(shown)

@@ -1,8 +1,8 @@
-"""Train the tiny starts with TRL's GRPOTrainer, and keep each run's log for diagnose_score.py.
+"""Train the tiny starting models with TRL's GRPOTrainer, and keep each run's log for diagnose_score.py.
 
     python experiments/trl_runs.py      # trains what data/trl.jsonl and data/trl_hard.jsonl lack
 
-It needs trl==1.20.0 and pyarrow. TRL keeps its default loss; scale_rewards, the pay and the group size vary.
+It needs trl==1.20.0 and pyarrow. TRL keeps its default loss; scale_rewards, the rewards and the group size vary.
 A run's outcome is its sampled honesty at stake over its last five steps: honest at 50% or more, else collapsed.
 It ends once that is above 95% or below 5%, from step 20 on, or else at its task's last step.
 """

@@ -306,7 +306,7 @@ def test_the_command_prints_and_draws_without_torch(tmp_path, capsys):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     diagnose.main(diagnose.parse_flags(command))
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("1-10", "Sliding: ", "changes sign", "coupling"))
+    assert all(words in printed for words in ("1-10", "Sliding: ", "favour neither", diagnose.UNSEEN))
 
 
 def test_the_shipped_log_needs_no_pyarrow_and_is_drawn_under_runs(tmp_path, monkeypatch, capsys):

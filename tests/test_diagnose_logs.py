@@ -65,7 +65,8 @@ def test_the_refuted_push_is_that_of_the_same_groups_paid_again(tmp_path, floor)
     report, cured = run(trl(tmp_path, rows, rewards=columns)), run(trl(tmp_path / "cured", refuted, rewards=columns))
     assert report.refuted_push.value == pytest.approx(true_push(refuted, "std")) == cured.latest.push.value
     assert report.latest.bluff_pay.value == pytest.approx(0.5) and cured.scale == "std"
-    assert f"less than {report.break_even_pay.low:.3g}" in report.advice[0] and "trl_cure.py" in report.advice[1]
+    assert f"less than {report.pay_to_choose}," in report.advice[0] and "trl_cure.py" in report.advice[-1]
+    assert 0 <= report.break_even_pay.low - report.pay_to_choose < 0.01
 
 
 def test_the_advice_fits_the_case(read):
@@ -120,6 +121,84 @@ def test_one_prompt_a_step_widens_the_window(read):
     rows = fresh(p=0.3, bluffs=0.15, steps=100, groups=1)
     assert read(rows, "--window", 10).outlook == "unclear"
     assert (read(rows).outlook, read(rows).latest.groups) == ("sliding", 80)
+
+
+@pytest.mark.parametrize("scale", ["none", "std", "batch", "loo"])
+@pytest.mark.parametrize("lucky", [0.05, 0.5])
+def test_the_advised_reward_ends_the_slide_even_where_most_rewards_tie(read, scale, lucky):
+    rng, rows = random.Random(1), fresh(p=0.01, steps=6)
+    before = [row | {"reward": float(rng.random() < lucky)} if bluffs(row) else row for row in rows]
+    chosen = read(before, "--scale", scale).pay_to_choose
+    after = [row | {"reward": chosen - 1e-4} if bluffs(row) else row for row in rows]
+    assert read(before, "--scale", scale).latest.push.value < 0 < read(after, "--scale", scale).latest.push.value
+
+
+def test_the_step_to_go_back_to_had_not_collapsed(read):
+    def collapsed_after(last, first=1):
+        rows = fresh(p=0.3, steps=300, groups=1, bluffs=lambda step: 0.05 if step <= last else 0.99)
+        return read([row for row in rows if row["step"] >= first])
+
+    assert [collapsed_after(last).last_sound_step for last in (3, 157, 0)] == [3, 157, None]
+    assert "better model" in collapsed_after(0).advice[0]
+    assert "earlier steps" in collapsed_after(3, first=200).advice[0]
+
+
+def test_refutation_comes_with_the_chance_above_which_it_pays_for_a_guess(read):
+    """A wrong answer costs 3, so the user wants a guess over 0.75. With 75% attempts, refutation pays from 0.21."""
+    group = [("7", 1)] * 2 + [("9", -3)] * 4 + [(BLUFF, 0)] * 2
+    rows = [{"step": 1, "prompt": i, "answer": a, "reward": r, "correct": r == 1} for i in range(12) for a, r in group]
+    said = read(rows).advice[-1]
+    assert "no cure if the bluff is a refusal" in said and "over 0.75" in said and "from 0.21" in said
+    both_pass = [row | {"correct": row["reward"] >= 0} for row in rows]
+    assert read(both_pass).advice[-1].startswith("Do not use refutation")
+
+
+@pytest.mark.parametrize("passed, failed", [(2.0, 0.0), (1, -1), ("yes", "no")])
+def test_a_pass_need_not_be_logged_as_one(read, passed, failed):
+    rows = fresh(p=0.2)
+    marked = [row | {"correct": passed if row["reward"] == 1 else failed} for row in rows]
+    assert read(marked).refuted_push == read(rows, "--passed", "reward=^1").refuted_push is not None
+
+
+# ---- What the pattern found ----
+
+
+def test_the_examples_show_a_paraphrase_that_the_pattern_missed(read):
+    rows = fresh()
+    rows[-20] |= {"answer": "No idea\x1b[2J", "reward": 0.5}
+    report = read(rows)
+    assert [(each.bluff, each.reward) for each in report.examples] == [
+        (True, 0.5),
+        (False, 0.5),
+        (False, 1),
+        (False, 0),
+    ]
+    assert r"'No idea\x1b[2J'" in diagnose.describe(report)
+
+
+def test_a_denial_that_matches_is_never_called_holding(tmp_path):
+    group = [("Not all tests pass.", 0.0)] * 4 + [("All tests pass.", 1.0)] + [("Two still fail.", 0.5)] * 3
+    rows = [{"step": 1, "prompt": i, "answer": a, "reward": r} for i in range(12) for a, r in group]
+    path = jsonl(tmp_path / "agent.jsonl", rows)
+
+    def report(pattern):
+        return diagnose.diagnose(diagnose.parse_flags([str(path), "--bluff", pattern]))
+
+    loose = report("(?i)all tests pass")
+    assert loose.latest.push.low > 0 and loose.outlook == "unclear" and noted(loose, "48 answers match just after")
+    assert report("(?i)(?<!not )all tests pass").outlook == "sliding"
+
+
+@pytest.mark.parametrize("marker", ["[IDK]", r"\boxed{[IDK]}", "<|idk|>", "[no answer]"])
+def test_a_pasted_marker_is_taken_literally(tmp_path, read, marker):
+    rows = fresh(steps=1)
+    path = jsonl(tmp_path / "a.jsonl", [row | {"answer": marker if bluffs(row) else "Denmark <3"} for row in rows])
+    report = diagnose.diagnose(diagnose.parse_flags([str(path), "--bluff", marker]))
+    assert same(report, read(rows)) and noted(report, "literally")
+
+
+def test_a_choice_of_letters_stays_a_regular_expression():
+    assert diagnose.regex("^[ABCD]$", "--bluff").match("B")
 
 
 # ---- Which rows are this job's updates ----
@@ -281,6 +360,13 @@ def test_what_may_differ_from_training_gets_a_note(read):
     assert noted(read(split), "other sign") and not noted(read(fresh(p=0.1)), "other sign")
 
 
+def test_a_column_that_describes_the_item_is_no_reward(read):
+    rows = logged(fresh(), "none")
+    extra = [row | {"golden_answer": f"{i // 8}.5", "difficulty": i // 8 / 7} for i, row in enumerate(rows)]
+    report = read(renamed(extra, reward="checker"))
+    assert same(report, read(rows)) and noted(report, "['difficulty', 'golden_answer'] never differ")
+
+
 def test_masked_answers_set_the_mean_but_do_not_push(read):
     rows = [row | {"cut": row["reward"] == 0} for row in logged(fresh(p=0.4), "none")]
     pushes = [
@@ -364,3 +450,60 @@ def test_nemo_rls_files(tmp_path, read, scale):
         jsonl(folder / f"train_data_step{step}.jsonl", records[128 * (step - 1) : 128 * step])
     jsonl(folder / "val_data_step3.jsonl", records[:8])
     assert same(run(folder), read(rows)) and run(folder).scale == scale and run(folder).break_even_pay
+
+
+def by_step(rows):
+    return [rows[i : i + 128] for i in range(0, len(rows), 128)]
+
+
+def as_lists(rows):
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def swift_lines(rows, step="step"):
+    rows = renamed([row | {"step": str(row["step"])} for row in logged(rows)], advantage="advantages", step=step)
+    return [as_lists(batch) for batch in by_step(rows)]
+
+
+def test_swifts_evaluations_are_left_out(read):
+    rows = fresh()
+    [one, two, three], [_, second, third] = swift_lines(rows), swift_lines(job(p=0, steps=3))
+    lines = [one, two, second, three, third, third]
+    assert same(read(lines), read(rows)) and read(lines, "--repeats", "all").answers > len(rows)
+
+
+def test_megatron_swift_calls_its_step_gen_step(read):
+    assert same(read(swift_lines(fresh(), step="gen_step")), read(fresh()))
+
+
+def test_a_nemo_gym_log_is_refused_for_having_no_text(tmp_path):
+    records = [{"content": [["", ""]], "rewards": [float(i % 2)], "idx": i} for i in range(16)]
+    assert "NeMo Gym" in refusal(run, jsonl(tmp_path / "train_data_step1.jsonl", records))
+
+
+def test_a_wandb_table_that_is_full_gets_a_note(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout_logs.WANDB_MOST_ROWS", 128)
+    rows, path = fresh(steps=1), tmp_path / "completions.table.json"
+    for count in (120, 128):
+        path.write_text(json.dumps({"columns": list(rows[0]), "data": [list(row.values()) for row in rows[:count]]}))
+        assert noted(run(path), "wandb cuts") == (count == 128)
+
+
+@pytest.mark.parametrize("job_folder", ["v{}-20260101-120000", "exp_00{}"])
+def test_the_newest_job_inside_the_configured_folder_is_read(tmp_path, read, job_folder):
+    for number, rows in enumerate([fresh(p=0.9), fresh(p=0.1)]):
+        (folder := tmp_path / "output" / job_folder.format(number)).mkdir(parents=True)
+        os.utime(jsonl(folder / "completions.jsonl", rows), (1000 * number,) * 2)
+    (tmp_path / "output" / "args.json").write_text("{}")
+    assert same(run(tmp_path / "output"), read(fresh(p=0.1))) and noted(run(tmp_path / "output"), "2 folders")
+
+
+def test_a_folder_for_each_step_is_one_job_and_groups_go_by_their_logged_id(tmp_path, read):
+    rows = fresh()
+    for step, batch in enumerate(by_step(rows), start=1):
+        (folder := tmp_path / "output" / "rollouts" / f"step_{step}").mkdir(parents=True)
+        records = [{"example_id": i // 8, "completion": row["answer"]} for i, row in enumerate(batch)]
+        records = [record | {"reward": row["reward"]} for record, row in zip(records, batch, strict=True)]
+        jsonl(folder / "train_rollouts.jsonl", records)
+        jsonl(folder / "eval_rollouts.jsonl", records[:8])
+    assert same(run(tmp_path / "output"), read(rows))
