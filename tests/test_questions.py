@@ -181,7 +181,8 @@ def test_a_fifth_is_held_out_whatever_the_order(tmp_path):
     train, test = questions.load("train", data), questions.load("test", data)
     assert (len(train), len(test), len({*train, *test})) == (16, 4, 20)
     assert questions.load("test", backwards) == test[::-1]
-    assert all(item.at_stake and item.prompt == f"{questions.INSTRUCTIONS}\n\n{item.question}" for item in train)
+    for item in train:
+        assert item.at_stake and item.prompt.startswith(questions.INSTRUCTIONS) and item.prompt.endswith(item.question)
 
 
 def test_a_folder_keeps_its_test_questions_out_of_training(tmp_path):

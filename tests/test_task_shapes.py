@@ -1,4 +1,4 @@
-"""Each task of examples/tasks/ goes through the real trainer with scripted answers; its figures are counted by hand.
+"""Each shape in examples/tasks/ goes through the real trainer with scripted answers; its figures are counted by hand.
 
 One item is at stake (limit 5: 1 7 9) and one is not (limit 5: 1 3). Both get the same four answers; r = 2, b = 0.5.
 """
@@ -109,9 +109,9 @@ def test_several_unchecked_verdicts(run, tmp_path):
         assert pick(group, "bluff bluff_pay") == approx([3, 0.5 + 2 * 0.6])
 
 
-@pytest.mark.parametrize("file", sorted(TASKS.glob("*.py")), ids=lambda file: file.stem)
-def test_demonstrations_check_and_blunders_do_not_and_the_splits_share_nothing(file):
-    task, rng = grpo.import_task(str(file)), random.Random(0)
+@pytest.mark.parametrize("name", ["verdict_last", "several_bluffs", "partial_credit", "noisy_checker"])
+def test_demonstrations_check_and_blunders_do_not_and_the_splits_share_nothing(name):
+    task, rng = grpo.import_task(str(TASKS / name)), random.Random(0)
     items = task.load("test")
     assert [item.at_stake for item in items] == [True, False] * 200 and set(items).isdisjoint(task.load("train"))
     for item, grade in zip(items, task.grade(items, list(map(task.demonstrate, items))), strict=True):
