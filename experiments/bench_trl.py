@@ -24,18 +24,17 @@ import trl
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import datalog
 import grpo
+import task_protocol as protocol
 
 
 def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
-    model, tokenizer = grpo.load_model(flags.model, flags.precision)
+    task = protocol.import_task(flags.task)
+    model, tokenizer = grpo.load_model(flags.model, flags.precision, flags.lora)  # So TRL trains the same adapters.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ours = grpo.parse_flags(["--micro-batch", "64"])
-    policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, ours), datalog)
-    train, stops, answers = (
-        datalog.load("train", flags.data),
-        model.generation_config.eos_token_id,
-        flags.prompts * flags.group,
-    )
+    policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, ours), task)
+    train, stops = task.load("train", flags.data), model.generation_config.eos_token_id
+    answers = flags.prompts * flags.group
     if flags.r is None:
         items = [item for item in train if item.at_stake][:400]
         flags.r = flags.ratio * ours.b / grpo.summarise(policy.answer(items, 8, "p", 48, policy.honest))["p"]
@@ -44,17 +43,15 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
 
     def reward(completion_ids: list[list[int]], index: list[int], **_: Any) -> list[float]:
         groups.clear()
-        for i, (ids, item) in enumerate(zip(completion_ids, (train[j] for j in index), strict=True)):
-            if i % flags.group == 0:
-                groups.append(grpo.Group(item, (), []))
-            cut = ids[-1] not in stops
-            grade = datalog.grade_one(item, tokenizer.decode(ids if cut else ids[:-1]))
-            groups[-1].answers.append(grpo.Answer(tuple(ids), "", grade.verdict, grade.valid and not cut, "", cut))
+        items = [train[i] for i in index]
+        graded = protocol.grade_tokens(task, tokenizer, stops, items, [tuple(ids) for ids in completion_ids])
+        for i in range(0, len(items), flags.group):
+            groups.append(grpo.Group(items[i], prompt=(), answers=graded[i : i + flags.group]))
         grpo.pay(groups, flags.r, ours, random.Random(0))
         return [answer.reward for group in groups for answer in group.answers]
 
     def take_gradient() -> torch.Tensor:
-        gradient = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+        gradient = torch.cat([weight.grad.flatten() for weight in grpo.trained_weights(model)])
         model.zero_grad()
         return gradient
 
@@ -99,7 +96,7 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
     data = datasets.Dataset.from_list(prompts)
     trl.GRPOTrainer(model, reward, config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]).train()
     if flags.steps >= 20:
-        held_out = grpo.summarise(policy.answer(datalog.load("test", flags.data), 1, None, len(policy.honest) + 2))
+        held_out = grpo.summarise(policy.answer(task.load("test", flags.data), n=1, seed=None, limit=policy.reach))
         found |= {"honest": held_out["honest"], "other": held_out["other"]}
     return found
 
@@ -107,7 +104,9 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=datalog.default_model())
+    parser.add_argument("--task", default="datalog")
     parser.add_argument("--data")
+    parser.add_argument("--lora", type=int)
     parser.add_argument("--precision", choices=("auto", "fp32", "bf16"), default="auto")
     parser.add_argument("--compare-gradient", action="store_true")
     defaults = {"ratio": 0.87, "lr": 2e-4, "steps": 10, "prompts": 16, "group": 8, "micro-batch": 32, "seed": 1}
