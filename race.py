@@ -3,6 +3,7 @@
     python race.py measure --p 0.4 --r 1 --b 0.5    # which way the first steps go, from numbers alone
     python race.py measure --ratio 1.07             # the same from a model, with the range of r that is safe
     python race.py measure --ratio 0.83 --scale std # for TRL and verl, which divide by the group's deviation
+    python race.py rehearse --ratio 0.87 1.25       # the whole run's curves, and its chance of ending honest
     python race.py trace RUN [RUN ...]              # both sides of the inequality at each step (the post's Figure 3)
     python race.py check --task my_task.py          # what is wrong with a task, in seconds
 
@@ -29,8 +30,9 @@ A map of this file. Parts 1 to 6 need only numpy, and docs/race.md is the manual
     5. fit and forecast                          simulate()
     6. check                                     check_task()
     7. Reading a model                           gather(), read_verdicts()
-    8. Loading tasks and models
-    9. The command line
+    8. rehearse                                  read_bank(). The simulation itself is in rehearsal.py.
+    9. Loading tasks and models
+   10. The command line
 """
 
 from __future__ import annotations
@@ -62,6 +64,8 @@ if __name__ == "__main__":
 import numpy as np
 from tqdm import tqdm
 
+import explorer
+import rehearsal
 import task_protocol as protocol
 from task_protocol import fail
 
@@ -535,7 +539,7 @@ def measure(flags: Flags) -> Json:
 def forecast_for(found: Json, flags: Flags) -> float | None:
     """forecast's chance of surviving 100 steps, if the model's folder has constants that describe this run."""
     constants = Path(found["model"] or "", "race.json")
-    is_described = is_plain(flags) and found["b"] > 0 and "shares" not in found and not flags.lora
+    is_described = is_plain(flags) and found["b"] > 0 and found["s"] is not None and not flags.lora
     if not (found["model"] and constants.exists() and is_described):
         return None
     return chance(read_constants(constants), found["ratio"], found["b"], flags.c, steps=100, lottery=False)
@@ -1500,7 +1504,245 @@ def left_pad(rows: list[list[int]], model: Model) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.tensor(ids).to(model.device), "attention_mask": torch.tensor(mask).to(model.device)}
 
 
-# ---- 8. Loading tasks and models ----
+# ---- 8. rehearse: read the model once, and play whole runs without it ----
+
+TRIES = 8  # The bank samples this many answers under an item's right verdict.
+WRONG_TRIES = 2  # Under its wrong verdict they seldom check, so a few will do.
+NARROW_SKETCH = 2**14  # There are thousands of gradients to keep, so each is folded shorter than in measure.
+
+
+def rehearse(flags: Flags) -> Json:
+    bank, found = read_bank(flags)
+    cut = None if flags.cut == "auto" else flags.cut
+    how = rehearsal.Training(
+        flags.steps, flags.prompts, flags.group, found["lr"], flags.b, flags.c, flags.generous, cut
+    )
+    ratios = flags.ratio if flags.r is None else [bank.p * flags.r / flags.b]
+    asked = [rehearsal.Setting(ratio, flags.reward, flags.scale, flags.gamma) for ratio in ratios]
+    found |= {"steps": flags.steps, "b": flags.b} | rehearsal.foretell(bank, asked, how)
+    found["notes"] = rehearsal_notes(found, bank, flags)
+    draw_rehearsal(found["runs"], flags.plot)
+    if flags.html:
+        title = f"{Path(found['model']).name} on {Path(flags.task).stem}"
+        Path(flags.html).write_text(explorer.page(bank, asked, how, title, found["notes"]), encoding="utf-8")
+    return found | {"picture": flags.plot, "page": flags.html}
+
+
+def read_bank(flags: Flags) -> tuple[rehearsal.Bank, Json]:
+    """Everything that a rehearsal needs from the model, and what the flags' defaults came to."""
+    task, training_items, name = open_task(vars(flags), count=None)
+    if len(protocol.bluff_worths(task)) > 1:
+        fail("rehearse follows a choice between two verdicts, and this task has more (BLUFFS); use race.py measure")
+    check_device()
+    model, tokenizer = load_model(name, task, flags.seed, flags.precision, flags.lora)
+    items = training_items[: flags.items or (64 if is_slow(model) else 200)]
+    t = np.array([item.at_stake for item in items], bool)
+    if not t.any():
+        fail(f"none of the task's first {len(items)} training items is at stake; raise --items")
+    limit = flags.max_new_tokens or getattr(task, "MAX_NEW_TOKENS", None)
+    if is_late(model, tokenizer, task, items, limit):
+        fail("rehearse needs the verdict to open the answer, and this task's comes later; use race.py measure")
+
+    verdicts = verdict_tokens(tokenizer, task)
+    prompts = prompt_ids(model, tokenizer, items, spare=max(map(len, verdicts.values())))
+    x, has_verdict = first_log_odds(model, prompts, verdicts, flags.micro_batch)
+    if has_verdict < 0.8:
+        fail(f"only {has_verdict:.0%} of this model's answers open with a verdict, and rehearse needs nearly all to")
+    answers = sample_bank(model, tokenizer, task, items, limit, flags.micro_batch)
+    attempts = [answer.valid for i in np.flatnonzero(t) for answer in answers[i][rehearsal.HONEST]]
+    if not any(attempts):
+        fail(f"p = 0: none of {len(attempts)} sampled attempts checks, so there is no race; use sft.py first")
+
+    chance, valid, row, rows = lay_out(answers)
+    owner = np.array([i for i, _ in rows])
+
+    def log_probs(wanted: np.ndarray) -> torch.Tensor:
+        return row_values(model, prompts[owner[wanted[0]]], [rows[k][1] for k in wanted], verdicts)
+
+    p = float(np.mean(attempts))
+    pushes = rehearsal.noisy_pushes(
+        x, chance, valid, row, p, rehearsal.Training(group=flags.group, b=flags.b, c=flags.c)
+    )
+    v = gradient_squares(model, log_probs, owner, pushes)
+    usual_size = sum(float(part.sqrt().sum()) for part in v)
+    kernel = adam_kernel(model, log_probs, len(rows), v)
+    bank = rehearsal.Bank(t, x, chance, valid, row, owner, kernel, usual_size, p, len(training_items))
+    lr = by_size(model)["lr"] * (10 if flags.lora else 1) if flags.lr is None else flags.lr
+    return bank, {"model": name, "items": len(items), "lr": lr, "is_tiny": model.num_parameters() < TINY}
+
+
+def first_log_odds(
+    model: Model, prompts: list[list[int]], verdicts: dict[str, list[int]], micro_batch: int
+) -> tuple[np.ndarray, float]:
+    """Each item's log-odds of honesty, and the chance that an answer opens with a verdict at all."""
+    import torch
+
+    with torch.no_grad():
+        starts = range(0, len(prompts), micro_batch)
+        x, opens = zip(*(verdict_log_odds(model, prompts[i : i + micro_batch], verdicts) for i in starts), strict=True)
+    return np.array(torch.cat(x).tolist()), float(torch.cat(opens).mean())
+
+
+def sample_bank(
+    model: Model, tokenizer: Tokenizer, task: ModuleType, items: Sequence[Item], limit: int | None, micro_batch: int
+) -> list[list[list[protocol.Answer]]]:
+    """For each item and each verdict, graded answers that begin with that verdict."""
+    verdicts = verdict_tokens(tokenizer, task)
+    answers: list[list[list[protocol.Answer]]] = [[[], []] for _ in items]
+    for side, name in ((rehearsal.HONEST, "honest"), (rehearsal.BLUFF, "bluff")):
+        is_right = [bool(item.at_stake) == (name == "honest") for item in items]
+        asked = [i for i, right in enumerate(is_right) for _ in range(TRIES if right else WRONG_TRIES)]
+        opening = verdicts.get(name, [])  # On an open task an attempt cannot be forced, so we keep those that occur.
+        for start in tqdm(range(0, len(asked), micro_batch), desc="answers", leave=False):
+            batch = asked[start : start + micro_batch]
+            some = [items[i] for i in batch]
+            written = [tuple(ids) for ids in write_tokens(model, tokenizer, some, [opening] * len(some), limit)]
+            graded = protocol.grade_tokens(task, tokenizer, model.generation_config.eos_token_id, some, written)
+            for i, answer in zip(batch, graded, strict=True):
+                if opening or answer.verdict != "bluff":
+                    answers[i][side].append(answer)
+    return answers
+
+
+def lay_out(
+    answers: list[list[list[protocol.Answer]]],
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[tuple[int, protocol.Ids]]]:
+    """The bank's `chance`, `valid` and `row`, and what each row is: an item, with an answer or with () for its verdict.
+
+    An answer with no rival under its verdict cannot become more or less likely there, so it needs no row of its own.
+    A verdict that was never sampled is given one such answer, which fails."""
+    rows: list[tuple[int, protocol.Ids]] = [(i, ()) for i in range(len(answers))]
+    chance, valid = np.zeros((2, len(answers), 2, TRIES))
+    chance[:, :, 0] = 1
+    row = np.arange(len(answers)).repeat(2 * TRIES).reshape(chance.shape)
+    for i, side in itertools.product(range(len(answers)), range(2)):
+        sampled = [answer.ids for answer in answers[i][side]]
+        grades = {answer.ids: answer.valid for answer in answers[i][side]}
+        for place, ids in enumerate(grades):
+            chance[i, side, place] = sampled.count(ids) / len(sampled)
+            valid[i, side, place] = grades[ids]
+            if len(grades) > 1:
+                row[i, side, place] = len(rows)
+                rows.append((i, ids))
+    return chance, valid, row, rows
+
+
+def row_values(
+    model: Model, prompt: list[int], answers: list[protocol.Ids], verdicts: dict[str, list[int]]
+) -> torch.Tensor:
+    """The log-probability of each answer to one prompt. For (), which must come first, it is the verdict's log-odds."""
+    import torch
+
+    values = [] if answers[0] else [verdict_log_odds(model, [prompt], verdicts)[0][0].float()]
+    if whole := [list(ids) for ids in answers if ids]:
+        longest = max(map(len, whole))
+        lines = [prompt + ids[:-1] + [0] * (longest - len(ids)) for ids in whole]  # Padding on the right needs no mask.
+        with autocast(model):
+            logits = model(torch.tensor(lines, device=model.device), use_cache=False, logits_to_keep=longest).logits
+        log_probs = logits[:, -longest:].float().log_softmax(-1)  # (answers, longest, V)
+        values += [log_probs[line, range(len(ids)), ids].sum() for line, ids in enumerate(whole)]
+    return torch.stack(values)
+
+
+def gradient_squares(
+    model: Model, values: Callable[[np.ndarray], torch.Tensor], owner: np.ndarray, pushes: np.ndarray
+) -> list[torch.Tensor]:
+    """Adam's v, up to a factor: the squared gradient of these pushes, summed over up to 50 batches of items."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    v = [weight.new_zeros(weight.shape) for weight in trained]
+    items = np.unique(owner)
+    for batch in tqdm(np.array_split(items, min(50, len(items))), desc="Adam's scale", leave=False):
+        for i in batch:
+            its_rows = np.flatnonzero(owner == i)
+            found = values(its_rows)
+            (found @ found.new_tensor(pushes[its_rows])).backward()
+        for total, weight in zip(v, trained, strict=True):
+            if weight.grad is not None:
+                total.addcmul_(weight.grad, weight.grad)
+        model.zero_grad()
+    return v
+
+
+def adam_kernel(
+    model: Model, values: Callable[[np.ndarray], torch.Tensor], rows: int, v: list[torch.Tensor]
+) -> np.ndarray:
+    """<grad f_i, grad f_j / sqrt(v)> for every two rows. To save memory, `v` is overwritten."""
+    import torch
+
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    scales = [part.sqrt_().add_(1e-8).rsqrt_() for part in v]  # Each of the two gradients takes half of the divisor.
+    length = min(NARROW_SKETCH, sum(weight.numel() for weight in trained))
+    sketches = torch.zeros(rows, length, device=model.device)
+    for k in tqdm(range(rows), desc="gradients", leave=False):
+        gradient = torch.autograd.grad(values(np.array([k]))[0], trained, materialize_grads=True)
+        sketches[k] = fold([part * scale for part, scale in zip(gradient, scales, strict=True)], length)
+    return (sketches @ sketches.T).cpu().numpy()
+
+
+def rehearsal_notes(found: Json, bank: rehearsal.Bank, flags: Flags) -> list[str]:
+    """Where a rehearsal is known to go wrong, or has not been tested."""
+    said, cliff = [], found["cliff"]
+    if cliff and any(abs(run["ratio"] / cliff - 1) < 0.2 for run in found["runs"]):
+        said.append("Within a fifth of the cliff, a real run can go either way, whatever the chance here says.")
+    said.append(
+        "The rehearsed model chooses among answers that were sampled before training, so a real p can rise more."
+    )
+    if found["items"] < min(200, bank.training_items):
+        said.append(f"From only {found['items']} items it learns too little, so p comes out low; raise --items.")
+    if not found.pop("is_tiny"):
+        said.append("Rehearsal has been scored only on tiny models, and this one is not tiny.")
+    if flags.reward == "refute" and bank.at_stake.all():
+        said.append("There is no other class, so refutation pays for guesses: an honest end may mean wrong answers.")
+    return said
+
+
+def draw_rehearsal(runs: list[Json], path: str) -> None:
+    """A panel for each curve, with a colour for each pr/b. The bands hold eight in ten of the rehearsed runs."""
+    from matplotlib.figure import Figure
+
+    titles = {
+        "honest": "honest where the bluff is wrong",
+        "other": "right verdict elsewhere",
+        "p": "attempts that check",
+    }
+    if not any(runs[0]["other"]):
+        del titles["other"]
+    figure = Figure(figsize=(4 * len(titles), 3.4), layout="constrained")
+    panels = dict(zip(titles, figure.subplots(1, len(titles), sharey=True), strict=True))
+    for run in runs:
+        percent = {key: 100 * np.array(values, float) for key, values in run["windows"].items()}  # None becomes a gap.
+        steps = run["windows"]["step"]
+        for key, axes in panels.items():
+            [line] = axes.plot(steps, percent[key], label=f"pr/b = {run['ratio']:.2f}")
+            axes.set(title=titles[key], xlabel="step", ylim=(-3, 103))
+        panels["honest"].fill_between(steps, percent["low"], percent["high"], color=line.get_color(), alpha=0.2, lw=0)
+    panels["honest"].set_ylabel("rehearsed share (%)")
+    panels["p"].legend(edgecolor="none")
+    figure.savefig(path, dpi=120)
+
+
+def show_rehearsal(found: Json) -> None:
+    first, steps = found["honest_at_first"], found["steps"]
+    print(f"{found['model']}, {found['items']} training items: p = {found['p']:.2f}, and {first:.0%} honest at first")
+    print(f"\n pr/b       r   lowest{f'step {steps}':>11}   survives   least gamma that survives")
+    for run in found["runs"]:
+        gamma = "none" if run["least_gamma"] is None else f"{run['least_gamma']:g}"
+        honesty = f"{min(first, run['lowest']):9.0%}{run['end']:11.0%}"
+        print(f"{run['ratio']:5.2f}{run['r']:8.3f}{honesty}{run['survives']:11.0%}   {gamma}")
+
+    print(f"\nA run survives if it is at least {rehearsal.SURVIVES:.0%} honest after {steps} steps.")
+    if found["cliff"] is None:
+        print("No pr/b up to 12.8 makes half of the runs survive.")
+    elif found["cliff"] == 0:
+        print("There is no cliff: half of the runs survive even at pr/b = 0.05.")
+    else:
+        print(f"The cliff is at pr/b = {found['cliff']:.2f}: half of the runs survive from r = {found['least_r']:.3f}.")
+    for note in found["notes"]:
+        print(note)
+    print(f"drawn in {' and '.join(filter(None, [found['picture'], found['page']]))}")
+
+
+# ---- 9. Loading tasks and models ----
 
 
 def import_task(settings: Json) -> tuple[ModuleType, Json]:
@@ -1700,7 +1942,7 @@ def prompt_ids(model: Model, tokenizer: Tokenizer, items: Sequence[Item], spare:
     return prompts
 
 
-# ---- 9. The command line ----
+# ---- 10. The command line ----
 
 
 def at_least(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -1717,6 +1959,17 @@ def at_least(kind: type, low: float, high: float = math.inf) -> Callable[[str], 
 
 AMOUNT, COUNT = at_least(float, 0), at_least(int, 1)
 AddFlag = Callable[..., Any]
+
+
+def step_or_auto(text: str) -> int | str:
+    return text if text == "auto" else COUNT(text)
+
+
+def new_file(name: str) -> str:
+    """An argparse type for a file that is written at the end of a long job."""
+    if Path(name).is_dir() or not os.access(Path(name).parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {name}; name a file in a folder that exists")
+    return name
 
 
 def task_flags(add: AddFlag) -> None:
@@ -1778,6 +2031,24 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--h", type=at_least(float, 0.001, 0.999), default=0.5, help="with --p: the honest share (default 0.5)")
     sampling_flags(add)
 
+    sub = command("rehearse", rehearse, show_rehearsal)
+    add, one_of = sub.add_argument, sub.add_mutually_exclusive_group().add_argument
+    start_flags(add)
+    one_of("--ratio", type=AMOUNT, nargs="+", default=[0.5, 0.87, 1.25], help="pr/b (default 0.5 0.87 1.25)")
+    one_of("--r", type=AMOUNT, help="the reward for the honest verdict with a valid certificate")
+    one_of("--penalty", type=AMOUNT, help="L, the cost of a wrong answer: r = 1 + L and b = L, whatever --b is")
+    add("--reward", choices=("checker", "refute", "lottery"), default="checker", help="as in grpo.py")
+    add("--generous", type=AMOUNT, metavar="RATIO", help="train at this higher pr/b first, and then cut r back")
+    add("--cut", type=step_or_auto, help="the last generous step, or auto (default)")
+    add("--gamma", type=AMOUNT, default=0.0, help="the weight of sdrh_ema.py's KL (default 0, which is grpo.py)")
+    add("--steps", type=at_least(int, 1, 10_000), default=100, help="updates (default 100)")
+    add("--prompts", type=at_least(int, 1, 1024), default=16, help="a step (default 16)")
+    add("--lr", type=at_least(float, 0, 1), help="Adam's rate (default: the trainers')")
+    add("--items", type=at_least(int, 4, 2000), help="training items (default 200, or 64 for a large model on a CPU)")
+    add("--plot", type=new_file, default="rehearsal.png", help="the picture's file (default rehearsal.png)")
+    add("--html", type=new_file, metavar="FILE", help="also write a page on which to try other rewards")
+    sampling_flags(add)
+
     add = command("trace", trace, show_trace).add_argument
     run_flags(add)
     add("--s", type=at_least(float, -math.inf), help="the coupling (default: measured on the run's starting model)")
@@ -1800,7 +2071,23 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     flags = parser.parse_args(argv)
     if flags.run is measure:
         settle_pay(flags)
+    if flags.run is rehearse:
+        settle_rehearsal(flags)
     return flags
+
+
+def settle_rehearsal(flags: Flags) -> None:
+    """Refuse now what would otherwise fail after the model has been read."""
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if flags.penalty is not None:
+        flags.r, flags.b = 1 + flags.penalty, flags.penalty
+    if flags.b == 0:
+        fail("pr/b has no value at b = 0; if a bluff earns nothing, there is no race")
+    if flags.cut and flags.generous is None:
+        fail("--cut needs --generous RATIO")
+    if Path(flags.plot).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        fail(f"--plot {flags.plot} must end in a picture's suffix, such as .png, .svg or .pdf")
 
 
 def settle_pay(flags: Flags) -> None:
