@@ -419,7 +419,7 @@ def load_file(split: str, path: Path, resumed: bool = False) -> list[Item]:
 
 
 def default_model(data: str | None = None, depth: int = 2) -> str:
-    """The tiny starts know programs of one shape only, and invent facts on any other."""
+    """The tiny models know programs of one shape only, and invent facts on any other."""
     if data is not None:
         atoms = {f"p{number}" for number in range(1, 21)}
         for item in load("test", data, depth) + load("train", data, depth, size=2):
@@ -427,7 +427,7 @@ def default_model(data: str | None = None, depth: int = 2) -> str:
             named = {item.goal, *item.facts}.union(*({head, *body} for head, body in item.rules)) <= atoms
             if not (shaped and named):
                 raise ValueError(
-                    f"the tiny start knows only programs with 5 facts and 12 rules on p1 to p20; make a start with "
+                    "the tiny model knows only programs with 5 facts and 12 rules on p1 to p20; make another with "
                     f"python sft.py --data {shlex.quote(data)} --out FOLDER, and pass it as --model"
                 )
     return str(Path(__file__).parent / "starts" / f"depth{depth}")

@@ -311,7 +311,7 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, content, cause):
 
 def test_the_tiny_start_is_offered_only_for_programs_of_its_own_shape(tmp_path):
     for data in ("small", "wide12", saved(tmp_path, FILE)):
-        with pytest.raises(ValueError, match="make a start with python sft.py --data"):
+        with pytest.raises(ValueError, match="make another with python sft.py --data"):
             datalog.default_model(data)
     with pytest.raises(ValueError, match="neither small, wide"):
         datalog.default_model("smal")

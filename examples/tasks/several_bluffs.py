@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 
 HONEST, BLUFF = "OVER", "SAFE"
-BLUFFS = {"UNSURE": 1.2}  # each further unchecked verdict, and its pay as a multiple of b
+BLUFFS = {"UNSURE": 1.2}  # each further unchecked verdict, and its reward as a multiple of b
 TOKEN = r" ?\w+"
 
 
