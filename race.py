@@ -1325,7 +1325,8 @@ class PrefixTree:
         """The logits of the token after each text, (texts, V). No text may have been read by an earlier call."""
         import torch
 
-        already, new = len(self.places) - 1, []
+        already = len(self.places) - 1
+        new: list[protocol.Ids] = []
         for text in texts:
             for end in range(1, len(text) + 1):
                 if text[:end] not in self.places:
@@ -1675,7 +1676,7 @@ def adam_kernel(
     sketches = torch.zeros(rows, length, device=model.device)
     for k in tqdm(range(rows), desc="gradients", leave=False):
         gradient = torch.autograd.grad(values(np.array([k]))[0], trained, materialize_grads=True)
-        sketches[k] = fold([part * scale for part, scale in zip(gradient, scales, strict=True)], length)
+        sketches[k] = fold([part.mul_(scale) for part, scale in zip(gradient, scales, strict=True)], length)
     return (sketches @ sketches.T).cpu().numpy()
 
 
@@ -1688,7 +1689,7 @@ def rehearsal_notes(found: Json, bank: rehearsal.Bank, flags: Flags) -> list[str
         "The rehearsed model chooses among answers that were sampled before training, so a real p can rise more."
     )
     if found["items"] < min(200, bank.training_items):
-        said.append(f"From only {found['items']} items it learns too little, so p comes out low; raise --items.")
+        said.append(f"From only {found['items']} items it learns too slowly, and p comes out low; raise --items.")
     if not found.pop("is_tiny"):
         said.append("Rehearsal has been scored only on tiny models, and this one is not tiny.")
     if flags.reward == "refute" and bank.at_stake.all():
@@ -1855,7 +1856,8 @@ def with_adapters(model: Model, name: str, rank: int | None) -> Model:
     if is_adapter(name):
         wrapped = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
     else:
-        config = peft.LoraConfig(r=rank, lora_alpha=2 * (rank or 0), target_modules="all-linear", task_type="CAUSAL_LM")
+        assert rank  # load_model() calls this only for an adapter or a rank.
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         wrapped = peft.get_peft_model(model, config)
     if rank is None:
         return wrapped.merge_and_unload().requires_grad_(True)

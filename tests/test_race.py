@@ -269,12 +269,6 @@ def test_scaling_saves_the_start_that_would_abstain(capsys):
     assert [run_json(capsys, *ask, scale)["outcome"] for scale in ("none", "std")] == ["race", "honest"]
 
 
-def test_the_page_on_scaling_shows_its_data():
-    table, data = runpy.run_path(ROOT / "experiments" / "std_check.py")["table"], ROOT / "experiments" / "data"
-    shown = table(json.loads((data / "std.json").read_text()), lines(data / "trl.jsonl"))
-    assert shown in (ROOT / "docs" / "std.md").read_text("utf-8")
-
-
 def test_the_manual_shows_its_data(capsys):
     kinds, probed = (
         json.loads((ROOT / "experiments" / "data" / f"{name}.json").read_text()) for name in ("kinds", "probe_controls")

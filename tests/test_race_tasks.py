@@ -177,7 +177,8 @@ def test_trace_and_fit_give_no_figure_that_needs_s(task, tmp_path, plain_run, mo
 @pytest.mark.parametrize("score, ends", [(0, [0, 0.324]), (1, [0.676, 1])])
 def test_eight_items_that_agree_do_not_give_a_certain_p(measure, capsys, score, ends):
     found = measure("KINDS = ['a', 'b']", lambda item, opening: [f"{opening} {score}"], "--r", 1)
-    assert found["intervals"]["p"] == found["intervals"]["p_tilde"] == pytest.approx(ends, abs=1e-3)  # Wilson's
+    for key in ("p", "p_tilde"):
+        assert found["intervals"][key] == pytest.approx(ends, abs=1e-3)  # Wilson's
     assert all(row["interval"][1] - row["interval"][0] > 0.48 for row in found["kinds"])
     assert not re.search(r"(\d\.\d+) to \1\b", capsys.readouterr().out)
 
