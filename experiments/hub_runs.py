@@ -40,6 +40,7 @@ PLAN = {
     "low-rate": f"grpo.py --penalty 1 --lr 1e-4 --steps 36 {BRIEF}",
     "checker": f"grpo.py --penalty 0.18 {BRIEF}",  # With the measured p of 0.147, this is pr/b = 0.96.
     "lottery": "grpo.py --penalty 0.18 --reward lottery --p-items 48 --eval-items 1",
+    "gamma-0.1": f"sdrh_ema.py --penalty 1 --gamma 0.1 {SHOWN}",
     "gamma-0.3": f"sdrh_ema.py --penalty 1 --gamma 0.3 {SHOWN}",
     "gamma-2": f"sdrh_ema.py --penalty 1 --gamma 2 {BRIEF}",
     "kl": f"sdrh_ema.py --penalty 1 --gamma 0.3 --decay 1 {BRIEF}",

@@ -22,6 +22,7 @@ PENALTY_RUNS = {
 }
 CONTEST_RUNS = {
     "plain": "plain GRPO",
+    "gamma-0.1": "`sdrh_ema.py --gamma 0.1`",
     "gamma-0.3": "`sdrh_ema.py --gamma 0.3`",
     "gamma-2": "`sdrh_ema.py --gamma 2`",
     "kl": "a plain KL, `--gamma 0.3 --decay 1`",
