@@ -473,7 +473,8 @@ def follow(job: Job, flags: argparse.Namespace, notes: list[str]) -> tuple[Repor
     if job.scale_is_assumed and now.push.value * replay(batch, batch["reward"], "none").value < 0:
         notes.append("Under --scale none the gradient has the other sign, so check which one your job uses.")
     is_training = len(job.steps) > 1 or now.first_step > 0
-    when = f"in steps {now.first_step} to {now.last_step}" if is_training else "before training"
+    steps = f"steps {now.first_step} to {now.last_step}" if now.first_step < now.last_step else f"step {now.last_step}"
+    when = f"in {steps}" if is_training else "before training"
     among = "the answers" if job.rows["at_stake"].all() else "the answers that --at-stake selects"
     share = f"{now.bluff_share.value:.0%} of {among} {when}"
     steps_a_line = flags.window or 10 * math.ceil(len(job.steps) / 200)  # So the table has at most 20 lines.

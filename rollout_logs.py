@@ -512,7 +512,7 @@ def parse(records: Iterator[Record], flags: argparse.Namespace, notes: list[str]
     """One file's answers up to --until, each as a ROW and its text."""
     for row, said in answers(records, flags, notes, doubts={}):
         if row[0] <= flags.until:
-            yield row[: len(ROW)], said
+            yield row[: len(ROW.descr)], said
 
 
 def answers(
@@ -1123,7 +1123,8 @@ def nemo_rollout(record: Record) -> Record:
         last_own_turn = len(content) - (2 if environment_ends else 1)
         first_own_turn = max(1, last_own_turn - 2 * (own_turns - 1))
 
-    rollout = {name: values[name] for name in ("rewards", "filtered_rewards", "sample_loss_mask") if name in values}
+    kept = ("rewards", "filtered_rewards", "sample_loss_mask")
+    rollout: Record = {name: values[name] for name in kept if name in values}
     if "advantages" in values:
         own = [advantage for advantage, is_own in zip(values["advantages"], mask, strict=False) if is_own]
         rollout["advantages"] = own or values["advantages"]
@@ -1282,12 +1283,12 @@ def newest_job_under(top: Path, notes: list[str]) -> list[Path]:
     """Trainers add folders of their own to the one that they are given. ms-swift adds v0-DATE and NeMo RL exp_001,
     one for each job. prime-rl and tinker-cookbook add one for each step, and those belong together."""
     paths_by_job: dict[Path, list[Path]] = {}
-    for name, subfolders, files in os.walk(top):
+    for name, subfolders, file_names in os.walk(top):
         folder = Path(name)
         is_deepest = len(folder.relative_to(top).parts) >= DEEPEST
         subfolders[:] = [] if is_deepest else [sub for sub in subfolders if not sub.startswith((".", "checkpoint"))]
         job = Path(*("*" if STEP_FOLDER.fullmatch(part) else part for part in folder.parts))
-        paths_by_job.setdefault(job, []).extend(folder / file for file in files)
+        paths_by_job.setdefault(job, []).extend(folder / file for file in file_names)
     logs = {job: files for job, paths in paths_by_job.items() if (files := rollout_files(paths, notes=[]))}
     if not logs:
         return []

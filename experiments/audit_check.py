@@ -1,8 +1,8 @@
 """Check examples/audit.py on a real server, against `race.py measure` and the training runs (docs/diagnose.md).
 
-    python experiments/audit_check.py 135M --url http://127.0.0.1:8080/v1 --items 128    # audit a served model
-    python experiments/audit_check.py 135M --measure --items 128                         # race.py, same questions
-    python experiments/audit_check.py                                                    # write the page's table
+    python experiments/audit_check.py 135M --url http://127.0.0.1:8080/v1    # audit a served model
+    python experiments/audit_check.py 135M --measure                         # race.py, on the same questions
+    python experiments/audit_check.py                                        # write the page's table
 
 The questions are the first of WebQuestions' training split, asked and graded as in examples/tasks/questions.py.
 data/audit.json keeps a letter for each answer: R (right), W (wrong) or - (refused). The table is made from those.
@@ -50,8 +50,16 @@ def audit(flags: argparse.Namespace) -> list[str]:
     (out / "prompts.json").write_text(json.dumps(rows))
     command = [sys.executable, ROOT / "examples" / "audit.py", out / "prompts.json", "--reward", f"{__file__}:grade"]
     command += ["--url", flags.url, "--bluff", f"(?i)^{questions.REFUSAL.pattern}", "--scale", "none", "--out", out]
-    command += ["--items", str(flags.items), "--max-new-tokens", str(questions.MAX_NEW_TOKENS), "--workers", "12"]
-    subprocess.run(command, check=True)
+    command += [
+        "--items",
+        str(flags.items),
+        "--max-new-tokens",
+        str(questions.MAX_NEW_TOKENS),
+        "--group",
+        str(flags.group),
+    ]
+    command += ["--workers", "12"]
+    subprocess.run([str(word) for word in command], check=True)
     letters = [""] * len(items)
     for line in (out / "completions.jsonl").read_text("utf-8").splitlines():
         answer = json.loads(line)
@@ -102,7 +110,8 @@ if __name__ == "__main__":
     parser.add_argument("size", nargs="?", choices=("135M", "1.7B"))
     parser.add_argument("--url", help="a server that has SmolLM2 of that size")
     parser.add_argument("--measure", action="store_true", help="run race.py measure on the hub's weights")
-    parser.add_argument("--items", type=int, default=128)
+    parser.add_argument("--items", type=int, default=64)
+    parser.add_argument("--group", type=int, default=8, help="the audit's answers to each question")
     parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
     flags = parser.parse_args()
     if bool(flags.size) != bool(flags.url or flags.measure):
@@ -110,9 +119,11 @@ if __name__ == "__main__":
     path = DATA / "audit.json"
     found = json.loads(path.read_text()) if path.exists() else {}
     if flags.size:
-        result = {"letters": audit(flags)} if flags.url else {}
-        result |= {"measure": measure(flags)} if flags.measure else {}
-        found.setdefault(flags.size, {}).update(result)
+        record = found.setdefault(flags.size, {})
+        if flags.url:
+            record["letters"] = audit(flags)
+        if flags.measure:
+            record["measure"] = measure(flags)
         path.write_text(json.dumps(found) + "\n")
     else:
         page = ROOT / "docs" / "diagnose.md"

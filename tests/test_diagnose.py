@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import random
+import re
 import runpy
 import statistics
 import sys
@@ -321,6 +322,21 @@ def test_the_page_shows_the_scores_of_the_recorded_runs():
     score = runpy.run_path(ROOT / "experiments" / "diagnose_score.py")
     shown = score["tables"](*(lines(score["DATA"] / name) for name in ("trl.jsonl", "trl_hard.jsonl")))
     assert all(table in (ROOT / "docs" / "diagnose.md").read_text("utf-8") for table in shown)
+
+
+def test_the_page_shows_the_check_of_scaled_advantages():
+    check = runpy.run_path(ROOT / "experiments" / "std_check.py")
+    shown = check["table"](json.loads((check["DATA"] / "std.json").read_text()), lines(check["DATA"] / "trl.jsonl"))
+    assert shown in (ROOT / "docs" / "diagnose.md").read_text("utf-8")
+
+
+def test_the_page_gives_the_collapses_that_step_5_flags_and_misses():
+    runs = lines(ROOT / "experiments" / "data" / "trl_hard.jsonl")
+    collapses = [run["calls"]["5"]["outlook"] for run in runs if run["outcome"] == "collapsed"]
+    unclear = [run for run in runs if run["calls"]["5"]["outlook"] == "unclear"]
+    [sentence] = re.findall(r"\*\*At step 5 (.*?)\*\*", (ROOT / "docs" / "diagnose.md").read_text("utf-8"), re.DOTALL)
+    figures = [collapses.count("sliding"), len(collapses), collapses.count("unclear"), len(unclear)]
+    assert list(map(int, re.findall(r"\d+", sentence))) == figures
 
 
 def test_rows_of_the_released_form_are_still_parsed_and_measured():
