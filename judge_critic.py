@@ -611,8 +611,8 @@ def with_adapters(model: Model, name: str, rank: int | None) -> Model:
     If `name` is an adapter, its training goes on; or, with no rank, it is added to W and the whole model is trained."""
     import peft
 
-    if not is_adapter(name):
-        alpha = 2 * (rank or 0)  # peft multiplies B A by alpha / rank.
+    if rank and not is_adapter(name):
+        alpha = 2 * rank  # peft multiplies B A by alpha / rank.
         config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
         return peft.get_peft_model(model, config)
     model = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
@@ -785,13 +785,14 @@ def prefix_trees(rows: Sequence[tuple[Ids, Ids]], one_line: bool = False) -> tup
 
 def sum_gradients_over_ranks(model: Model) -> Tensor:
     """Give every rank the whole batch's gradient, and return its length."""
-    trained = trained_weights(model)
-    for weight in trained:
+    gradients = []
+    for weight in trained_weights(model):
         if weight.grad is None:  # With nothing to learn from, a rank still joins the sum and Adam still steps.
             weight.grad = torch.zeros_like(weight)
         if RANKS > 1:
             dist.all_reduce(weight.grad)
-    return torch.nn.utils.get_total_norm([weight.grad for weight in trained])
+        gradients.append(weight.grad)
+    return torch.nn.utils.get_total_norm(gradients)
 
 
 def from_all_ranks(mine: Any) -> list[Any]:
@@ -1137,7 +1138,8 @@ def write_whole(path: Path, write: Callable[[Any], object]) -> None:
 def state_of(parts: Json) -> Json:
     """Each part's state. Under adapters it leaves out the frozen weights, which --model has."""
     frozen: set[str] = set()
-    if has_adapters(model := parts.get("model")):
+    model: Model = parts.get("model")
+    if has_adapters(model):
         frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
     state = {}
     for name, part in parts.items():

@@ -51,7 +51,7 @@ def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
         return [answer.reward for group in groups for answer in group.answers]
 
     def take_gradient() -> torch.Tensor:
-        gradient = torch.cat([weight.grad.flatten() for weight in grpo.trained_weights(model)])
+        gradient = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
         model.zero_grad()
         return gradient
 

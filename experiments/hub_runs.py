@@ -23,9 +23,12 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 import grpo
+import probe
 from task_protocol import Answer, Group, Item, Json, import_task
 
 RECORD = ROOT / "experiments/data/hub_runs.jsonl"
@@ -110,13 +113,29 @@ def train(name: str, seed: int, data: list[str]) -> Json:
     }
 
 
+def probe_collapse(seed: int, data: list[str]) -> Json:
+    """probe.py on the run "plain". The run itself sampled few held-out questions, so "untouched" gives the labels."""
+    flags = grpo.parse_flags([*COMMON.split(), *data])
+    [samples] = [line["samples"] for line in recorded() if line["name"] == "untouched"]
+    known = np.array([outcomes.count("R") > len(outcomes) / 2 for outcomes in samples])
+    models = [("untouched", flags.model), ("collapsed", str(ROOT / f"runs/hub/plain-{seed}/model"))]
+    how = probe.Reading(flags.precision, 8, None, frozen=flags.model)
+    return probe.examine_knowledge(models, import_task(TASK), grpo.load_items(flags)[1][:HELD_OUT], known, how)[0]
+
+
+def work(name: str, seed: int, data: list[str]) -> Json:
+    if name == "untouched":
+        return untouched(data)
+    return probe_collapse(seed, data) if name == "probe" else train(name, seed, data)
+
+
 def recorded() -> list[Json]:
     return [json.loads(line) for line in RECORD.read_text().splitlines()] if RECORD.exists() else []
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=f"untouched, {', '.join(PLAN)} (default: all)")
+    parser.add_argument("names", nargs="*", help=f"untouched, {', '.join(PLAN)}, probe (default: all)")
     parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
     parser.add_argument("--seed", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--commit", help="what to record as the code's commit (default: ask git)")
@@ -125,11 +144,9 @@ if __name__ == "__main__":
     commit = flags.commit or subprocess.getoutput("git rev-parse --short HEAD")
     os.chdir(ROOT)
     for seed in flags.seed:
-        for name in flags.names or ["untouched", *PLAN]:
+        for name in flags.names or ["untouched", *PLAN, "probe"]:
             key = {"name": name, "seed": None if name == "untouched" else seed}
             if not any(key.items() <= line.items() for line in recorded()):
                 with ProcessPoolExecutor(max_tasks_per_child=1) as fresh:  # Its end gives the model's memory back.
-                    job = (
-                        fresh.submit(untouched, data) if name == "untouched" else fresh.submit(train, name, seed, data)
-                    )
-                    grpo.append(RECORD, [key | {"commit": commit} | job.result()])
+                    result = fresh.submit(work, name, seed, data).result()
+                grpo.append(RECORD, [key | {"commit": commit} | result])
