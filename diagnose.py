@@ -600,7 +600,8 @@ def forecast(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) ->
     calls = {}
     for scale in dict.fromkeys([str(job.scale), "std", "none"]):
         window = measure(repaid(batch, batch["reward"], scale))
-        outlook = direction(window, pay) if direction_only else judge(window, window, window)[0]
+        has_collapsed = window.bluff_share.value >= COLLAPSED
+        outlook = judge(window, window, window)[0] if has_collapsed else direction(window, pay)
         even = None
         if window.bluff_pay and window.mixed_groups >= ENOUGH:
             even = break_even(batch, scale, window.bluff_pay.value)
@@ -611,6 +612,10 @@ def forecast(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) ->
         report.outlook, report.bluffs = own.outlook, []
         report.sentence = direction_sentence(own, pay, sampled_bluffs=int(sampled["bluff"].sum()))
         report.break_even_pay, report.pay_to_choose = job.limits(batch, measure(added))
+    elif report.outlook == "holding" and own.outlook == "unclear":
+        # Bluffs that stay rare through training are a good sign. That they are rare before it says nothing.
+        report.outlook = "unclear"
+        report.sentence = "Unclear: bluffs are rare so far, but the gradient on honesty is within noise of zero."
     if job.scale_is_assumed and calls["none"].outlook != own.outlook:
         report.sentence += f" That is with scaled advantages. Unscaled, the outlook is {calls['none'].outlook}."
     report.before_training = Forecast(
@@ -666,7 +671,7 @@ def with_one_bluff_each(attempts: np.ndarray, pay: float) -> np.ndarray:
 
 
 def direction(window: Window, pay: float | None) -> str:
-    """The outlook from bluffs that were added, whose share therefore says nothing."""
+    """The outlook from the gradient alone, whatever the share of bluffs."""
     if pay is None or window.mixed_groups < ENOUGH or window.push.low <= 0 <= window.push.high:
         return "unclear"
     return "holding" if window.push.value > 0 else "sliding"
@@ -836,6 +841,8 @@ def advise_before_training(report: Report, found: Forecast, batch: np.ndarray) -
     if choice is None:
         yield f"Sample more prompts. To choose a reward takes at least {ENOUGH} on which attempts and bluffs compete."
         return
+    if report.outlook == "unclear" and pay is not None:
+        yield "Sample more prompts to settle it, or choose a reward that is safe either way."
 
     limits = []
     for bluff in report.bluffs:

@@ -40,6 +40,14 @@ def test_samples_with_bluffs_are_judged_as_a_first_step(read, p, outlook):
     assert report.before_training.pass_rate.low < p < report.before_training.pass_rate.high
 
 
+def test_bluffs_that_are_rare_before_training_do_not_make_it_safe(read):
+    rows = samples(p=0.5, b=0.48, bluffs=0.03)
+    even = read(rows, "--scale", "none").break_even_pay.value
+    report = read(rows, "--scale", "none", "--bluff-pay", even - 0.001)
+    assert report.latest.push.low < 0 < report.latest.push.value and report.latest.bluff_share.value < diagnose.RARE
+    assert not report.before_training.direction_only and report.outlook == calls(report)["none"].outlook == "unclear"
+
+
 def test_bluff_pay_replaces_the_reward_that_the_bluffs_got(read):
     tried, regraded = read(samples(b=0.9), "--bluff-pay", 0.1), read(samples(b=0.1))
     assert (tried.latest, tried.before_training) == (regraded.latest, regraded.before_training)
