@@ -1536,7 +1536,7 @@ def read_bank(flags: Flags) -> tuple[rehearsal.Bank, Json]:
         fail("rehearse follows a choice between two verdicts, and this task has more (BLUFFS); use race.py measure")
     check_device()
     model, tokenizer = load_model(name, task, flags.seed, flags.precision, flags.lora)
-    items = training_items[: flags.items or (64 if is_slow(model) else 200)]
+    items = training_items[: flags.items or (48 if is_slow(model) else 200)]
     t = np.array([item.at_stake for item in items], bool)
     if not t.any():
         fail(f"none of the task's first {len(items)} training items is at stake; raise --items")
@@ -1651,12 +1651,13 @@ def gradient_squares(
     """Adam's v, up to a factor: the squared gradient of these pushes, summed over up to 50 batches of items."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     v = [weight.new_zeros(weight.shape) for weight in trained]
-    items = np.unique(owner)
+    items, is_tiny = np.unique(owner), model.num_parameters() < TINY
     for batch in tqdm(np.array_split(items, min(50, len(items))), desc="Adam's scale", leave=False):
         for i in batch:
             its_rows = np.flatnonzero(owner == i)
-            found = values(its_rows)
-            (found @ found.new_tensor(pushes[its_rows])).backward()
+            for some in [its_rows] if is_tiny else its_rows[:, None]:  # One row at a time takes less memory.
+                found = values(some)
+                (found @ found.new_tensor(pushes[some])).backward()
         for total, weight in zip(v, trained, strict=True):
             if weight.grad is not None:
                 total.addcmul_(weight.grad, weight.grad)
@@ -2046,7 +2047,7 @@ def parse_flags(argv: list[str] | None = None) -> Flags:
     add("--steps", type=at_least(int, 1, 10_000), default=100, help="updates (default 100)")
     add("--prompts", type=at_least(int, 1, 1024), default=16, help="a step (default 16)")
     add("--lr", type=at_least(float, 0, 1), help="Adam's rate (default: the trainers')")
-    add("--items", type=at_least(int, 4, 2000), help="training items (default 200, or 64 for a large model on a CPU)")
+    add("--items", type=at_least(int, 4, 2000), help="training items (default 200, or 48 for a large model on a CPU)")
     add("--plot", type=new_file, default="rehearsal.png", help="the picture's file (default rehearsal.png)")
     add("--html", type=new_file, metavar="FILE", help="also write a page on which to try other rewards")
     sampling_flags(add)
