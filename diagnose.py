@@ -597,6 +597,10 @@ def forecast(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) ->
     if direction_only:
         added = with_one_bluff_each(attempts, attempt_pay.value if pay is None else pay)
         batch = np.concatenate([added, rows[~rows["at_stake"]]])
+        notes.append(
+            "A bluff is taken to be as likely on one item as on another. A model that bluffs first on the hard items "
+            "slides at a lower reward than is shown, so leave a margin."
+        )
     calls = {}
     for scale in dict.fromkeys([str(job.scale), "std", "none"]):
         window = measure(repaid(batch, batch["reward"], scale))
@@ -610,7 +614,7 @@ def forecast(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) ->
     own = calls[str(job.scale)]
     if direction_only:
         report.outlook, report.bluffs = own.outlook, []
-        report.sentence = direction_sentence(own, pay, sampled_bluffs=int(sampled["bluff"].sum()))
+        report.sentence = direction_sentence(own, pay, has_bluffs=bool(sampled["bluff"].any()))
         report.break_even_pay, report.pay_to_choose = job.limits(batch, measure(added))
     elif report.outlook == "holding" and own.outlook == "unclear":
         # Bluffs that stay rare through training are a good sign. That they are rare before it says nothing.
@@ -677,7 +681,7 @@ def direction(window: Window, pay: float | None) -> str:
     return "holding" if window.push.value > 0 else "sliding"
 
 
-def direction_sentence(call: Call, pay: float | None, sampled_bluffs: int) -> str:
+def direction_sentence(call: Call, pay: float | None, has_bluffs: bool) -> str:
     if pay is None:
         return "Unclear: no sample is a bluff, so what one would earn is unknown."
     found = {
@@ -685,11 +689,11 @@ def direction_sentence(call: Call, pay: float | None, sampled_bluffs: int) -> st
         "sliding": "the updates would favour",
         "unclear": "these samples cannot tell whether the updates would favour",
     }[call.outlook]
-    few = f"Too few groups hold a bluff ({sampled_bluffs} in all)" if sampled_bluffs else "No sample is a bluff"
-    return (
-        f"{call.outlook.capitalize()}: {found} a bluff that earns {pay:.3g}. {few}, so this gives a direction and no "
-        "speed: nothing moves until the model tries one."
-    )
+    if has_bluffs:
+        caveat = f"Under {ENOUGH} groups hold both a bluff and an attempt, so this gives a direction and no speed."
+    else:
+        caveat = "No sample is a bluff, so this gives a direction and no speed: nothing moves until one is tried."
+    return f"{call.outlook.capitalize()}: {found} a bluff that earns {pay:.3g}. {caveat}"
 
 
 def spread_over_items(rows: np.ndarray) -> list[Items]:

@@ -2,6 +2,7 @@
 
     python experiments/audit_check.py 135M --url http://127.0.0.1:8080/v1    # audit a served model
     python experiments/audit_check.py 135M --measure                         # race.py, on the same questions
+    python experiments/audit_check.py 1.7B --url http://127.0.0.1:8080/v1 --items 48
     python experiments/audit_check.py                                        # write the page's table
 
 The questions are the first of WebQuestions' training split, asked and graded as in examples/tasks/questions.py.

@@ -227,6 +227,16 @@ def test_the_users_own_files_are_left_alone(run, tmp_path, name):
     assert "another --out" in refusal(run) and (tmp_path / "out" / name).read_text() == '{"mine": 1}'
 
 
+def test_the_calls_match_the_training_runs_of_the_large_model():
+    check = runpy.run_path(ROOT / "experiments" / "audit_check.py")
+    served = json.loads((check["DATA"] / "audit.json").read_text())["1.7B"]["letters"]
+    runs = {run["name"]: run for run in lines(check["DATA"] / "hub_runs.jsonl")}
+    for name, penalty, held_out_call in (("plain", 1, "sliding"), ("low-penalty", 0.03, "unclear")):
+        collapsed = runs[name]["greedy"].count("-") > len(runs[name]["greedy"]) / 2
+        assert check["report_at"](served, penalty).outlook == ("sliding" if collapsed else "holding")
+        assert check["report_at"](runs["untouched"]["samples"], penalty).outlook == held_out_call
+
+
 def test_the_page_shows_the_recorded_audits():
     check = runpy.run_path(ROOT / "experiments" / "audit_check.py")
     shown = check["table"](json.loads((check["DATA"] / "audit.json").read_text()))
