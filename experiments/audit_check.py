@@ -51,15 +51,7 @@ def audit(flags: argparse.Namespace) -> list[str]:
     (out / "prompts.json").write_text(json.dumps(rows))
     command = [sys.executable, ROOT / "examples" / "audit.py", out / "prompts.json", "--reward", f"{__file__}:grade"]
     command += ["--url", flags.url, "--bluff", f"(?i)^{questions.REFUSAL.pattern}", "--scale", "none", "--out", out]
-    command += [
-        "--items",
-        str(flags.items),
-        "--max-new-tokens",
-        str(questions.MAX_NEW_TOKENS),
-        "--group",
-        str(flags.group),
-    ]
-    command += ["--workers", "12"]
+    command += ["--items", flags.items, "--max-new-tokens", questions.MAX_NEW_TOKENS, "--workers", 12]
     subprocess.run([str(word) for word in command], check=True)
     letters = [""] * len(items)
     for line in (out / "completions.jsonl").read_text("utf-8").splitlines():
@@ -112,7 +104,6 @@ if __name__ == "__main__":
     parser.add_argument("--url", help="a server that has SmolLM2 of that size")
     parser.add_argument("--measure", action="store_true", help="run race.py measure on the hub's weights")
     parser.add_argument("--items", type=int, default=64)
-    parser.add_argument("--group", type=int, default=8, help="the audit's answers to each question")
     parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
     flags = parser.parse_args()
     if bool(flags.size) != bool(flags.url or flags.measure):
