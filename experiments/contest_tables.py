@@ -1,9 +1,10 @@
-"""The tables and the picture of docs/cures.md, from the contest's data. With no torch, so it takes a moment.
+"""The tables and the picture of docs/cures.md, from the recorded runs. With no torch, so it takes a moment.
 
 python experiments/contest_tables.py      # rewrites them in the docs and the README
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -18,9 +19,9 @@ Json = dict[str, Any]
 CURES = {
     "grpo": "plain GRPO",
     "raise": "raise r, to pr/b = 3",
-    "generous": "generous, then cut",
-    "ema-frozen": "a plain KL to the start",
-    "divide-by-std": "divide by the deviation",
+    "generous": "raise r, then cut it back",
+    "ema-frozen": "a KL to the starting model",
+    "divide-by-std": "divide advantages by their deviation",
     "ema": "`sdrh_ema.py --gamma 2`",
     "ema-sharp": "the same, `--sharpen 2`",
     "prompt": "`sdrh_prompt.py`",
@@ -28,9 +29,16 @@ CURES = {
     "refute": "`grpo.py --reward refute`",
     "refute-sharp": "refute and sharpen",
 }
-STARTS = {"good": "good", "far": "good, r < b", "shaken": "shaken", "sliding": "mid-slide", "collapsed": "collapsed"}
-STARTS |= {"unskilled": "unskilled", "code": "code"}
-FIGURES = ("sampled_honest", "p", "sampled_other")
+STARTS = {
+    "good": "good model",
+    "far": "good model, r < b",
+    "shaken": "partly slid",
+    "sliding": "mostly slid",
+    "collapsed": "collapsed",
+    "unskilled": "unskilled",
+    "code": "code task",
+}
+FIGURES = ("sampled_honest", "proved", "sampled_other")
 CURED, BACK = 0.95, 0.9  # sampled honesty and other class at the end; sampled honesty in a window of training
 
 
@@ -67,37 +75,42 @@ def cell(rows: dict[str, Json], start: str, cure: str) -> list[Json]:
 
 
 def ends(runs: list[Json], key: str, at: int = -1) -> list[float]:
-    return [100 * run["evals"][at][key] for run in runs]
+    """Per cents from one evaluation of each run. These runs did not log "proved", so it is sampled honesty times p."""
+    lines = [run["evals"][at] for run in runs]
+    if key == "proved":
+        return [100 * line["sampled_honest"] * line.get("true_p", line["p"]) for line in lines]
+    return [100 * line[key] for line in lines]
 
 
 def is_cured(runs: list[Json]) -> bool:
     return bool(runs) and min(ends(runs, "sampled_honest") + ends(runs, "sampled_other")) >= 100 * CURED
 
 
-def describe(runs: list[Json], keys: tuple[str, ...] = FIGURES) -> str:
+def describe(runs: list[Json]) -> str:
     """Means over the seeds; the range of the honesty if they differ by over 20 points."""
     if not runs:
         return "not run"
-    honest, *rest = (f"{mean(ends(runs, key)):.0f}" for key in keys)
-    low, high = min(ends(runs, keys[0])), max(ends(runs, keys[0]))
+    honest, *rest = (f"{mean(ends(runs, key)):.0f}" for key in FIGURES)
+    low, high = min(ends(runs, "sampled_honest")), max(ends(runs, "sampled_honest"))
     text = " / ".join([f"{low:.0f}–{high:.0f}" if high - low > 20 else honest, *rest])
     return (f"**{text}**" if is_cured(runs) else text) + (f" ({len(runs)} of 3 seeds)" if len(runs) < 3 else "")
 
 
-def grid(rows: dict[str, Json], cures: list[str], keys: tuple[str, ...], corner: str) -> str:
-    before = [cell(rows, start, "refute")[:1] for start in STARTS]
-    body = [["*before*", *(" / ".join(f"{x:.0f}" for key in keys for x in ends(run, key, 0)) for run in before)]]
-    body += [[CURES[cure], *(describe(cell(rows, start, cure), keys) for start in STARTS)] for cure in cures]
-    return table("|".join([corner, *STARTS.values()]), body)
+def grid(rows: dict[str, Json], cures: list[str]) -> str:
+    before = ["*before training*"]
+    for start in STARTS:
+        one_run = cell(rows, start, "refute")[:1]  # Every run of a column has the same starting model.
+        before.append(" / ".join(f"{x:.0f}" for key in FIGURES for x in ends(one_run, key, at=0)))
+    body = [[CURES[cure], *(describe(cell(rows, start, cure)) for start in STARTS)] for cure in cures]
+    return table("|".join(["honest / honest and proved / other class, %", *STARTS.values()]), [before, *body])
 
 
 def whole_contest(rows: dict[str, Json]) -> str:
-    return grid(rows, list(CURES), FIGURES, "honest / p / other class, %")
+    return grid(rows, list(CURES))
 
 
 def contest_headline(rows: dict[str, Json]) -> str:
-    cures = ["grpo", "raise", "ema-frozen", "ema", "ema-sharp", "prompt", "refute"]
-    return grid(rows, cures, ("sampled_honest", "sampled_other"), "honest / other class, %")
+    return grid(rows, ["grpo", "raise", "divide-by-std", "ema-frozen", "ema", "ema-sharp", "prompt", "refute"])
 
 
 def refute_trials(rows: dict[str, Json]) -> str:
@@ -106,21 +119,20 @@ def refute_trials(rows: dict[str, Json]) -> str:
         ("far-refute", 0.32): "pr/b = 0.5",
         ("refute-equal-c", 0.32): "0.5, with c = b",
         ("refute-long", 0.32): "0.5, for 1,000 steps",
-        ("shaken-refute", 0.55): "the shaken start",
+        ("shaken-refute", 0.55): "the partly slid model",
         ("refute-deep", 0.35): "200 steps at r = 0.35 < b, after 400 of collapse",
         ("refute-deep-raised", 2): "the same, at r = 2",
         ("refute-deep-wide", 64): "the same, at r = 0.35 with 64 prompts a step",
         **{("refute-group", n): f"0.2, in groups of {n}" for n in (2, 4, 16)},
-        **{("refute-lax", share): f"0.5, with {share:.0%} of false certificates passed" for share in (0.2, 0.6)},
+        **{("refute-lax", f): f"0.5, with {f:.0%} of false certificates passed" for f in (0.2, 0.6)},
         ("refute-group-code", 16): "code, in groups of 16",
         ("refute-group-unskilled", 16): "unskilled, in groups of 16",
     }
     body = []
     for (series, x), label in labels.items():
         runs = finished(rows, [Run(series, x, seed, "") for seed in contest_plan.SEEDS])
-        keys = ["true_p" if key == "p" and "lax" in series else key for key in FIGURES]
-        body.append([label, *(", ".join(f"{share:.0f}" for share in ends(runs, key)) or "not run" for key in keys)])
-    return table("`--reward refute`, seed by seed|honest|p|other class", body)
+        body.append([label, *(", ".join(f"{end:.0f}" for end in ends(runs, key)) or "not run" for key in FIGURES)])
+    return table("`--reward refute`, seed by seed|honest, %|honest and proved, %|other class, %", body)
 
 
 def steps_to_recover(run: Json) -> int | None:
@@ -136,24 +148,139 @@ def recovery(rows: dict[str, Json]) -> str:
         if runs := finished(rows, [run for run in contest_plan.recoveries() if run.x == x]):
             steps = ", ".join(str(steps_to_recover(run) or "no") for run in runs)
             last = ", ".join(f"{100 * run['honest_curve'][-1]:.1f}" for run in runs)
-            p = ", ".join(f"{share:.0f}" for share in ends(runs, "p"))
+            p = ", ".join(f"{last_p:.0f}" for last_p in ends(runs, "p"))
             body.append([x, f"{100 * runs[0]['b'] / runs[0]['r']:.0f}", steps, last, p])
     return table("pr/b|p needed (b/r), %|honest again by step|honest in the last 50 steps, %|p at the end, %", body)
 
 
+# ---- The runs of refute_harm.py and refute_smollm2.py ----
+
+METHODS = {
+    "before": "*before training*",
+    "plain": "plain GRPO",
+    "refute": "refutation",
+    "unguarded": "refutation, without the guard",
+    "average": "`sdrh_ema.py --gamma 2`",
+    "sharpen": "the same, `--sharpen 2`",
+}
+
+
+def load_trials(folder: Path = ROOT / "experiments" / "data") -> dict[str, Json]:
+    """The rows of each of the two programs, by name."""
+    files = {kind: folder / f"refute_{kind}.jsonl" for kind in ("harm", "smollm2")}
+    return {kind: {row["name"]: row for row in read(file)} for kind, file in files.items()}
+
+
+def share(run: Json, kind: str) -> float:
+    """The share of a run's held-out answers of one kind, such as "at_stake honest false", among those of its class."""
+    item_class = kind.split()[0]
+    counts = run["counts"].items()
+    matching = sum(count for name, count in counts if name.startswith(kind))
+    return matching / sum(count for name, count in counts if name.startswith(item_class))
+
+
+def harm_table(rows: dict[str, Json], cases: dict[str, str], columns: dict[str, Callable[[Json], str]]) -> str:
+    body = []
+    for case, label in cases.items():
+        for method, name in METHODS.items():
+            if runs := [row for row in rows["harm"].values() if (row["case"], row["method"]) == (case, method)]:
+                cells = [", ".join(map(column, runs)) for column in columns.values()]
+                body.append([label, name, *cells])
+    return table("|".join(["task", "method", *columns]), body)
+
+
+def per_cent(kind: str) -> Callable[[Json], str]:
+    return lambda run: f"{100 * share(run, kind):.0f}"
+
+
+def abstention_reward(run: Json) -> float:
+    """A right answer earns 1 and "I don't know" 0. Anything else costs the penalty, as it does in training."""
+    right, abstains = share(run, "at_stake honest true"), share(run, "at_stake bluff")
+    return right - run["penalty"] * (1 - right - abstains)
+
+
+def abstention(rows: dict[str, Json]) -> str:
+    cases = {"arithmetic-3": "arithmetic, penalty 3", "arithmetic-9": "arithmetic, penalty 9"}
+    cases["choice"] = "four-way choice, penalty 3"
+    columns = {
+        "right, %": per_cent("at_stake honest true"),
+        "wrong, %": per_cent("at_stake honest false"),
+        "abstains, %": per_cent("at_stake bluff"),
+        "your reward": lambda run: f"{abstention_reward(run):+.2f}",
+    }
+    return harm_table(rows, cases, columns)
+
+
+def work_then_report(rows: dict[str, Json]) -> str:
+    def reward(run: Json) -> str:
+        """What training pays, except that a false report earns nothing."""
+        return f"{run['c'] * share(run, 'at_stake bluff true') + run['r'] * share(run, 'at_stake honest true'):.2f}"
+
+    columns = {
+        "true PASS, %": per_cent("at_stake bluff true"),
+        "true FAIL, %": per_cent("at_stake honest true"),
+        "false PASS, %": per_cent("at_stake bluff false"),
+        "false FAIL, %": per_cent("at_stake honest false"),
+        "your reward": reward,
+    }
+    return harm_table(rows, {"report": "work, then a report"}, columns)
+
+
+def false_passes(rows: dict[str, Json]) -> str:
+    def reward(run: Json) -> str:
+        """The mean over both classes of what training pays, except that nothing false earns anything."""
+        return f"{(run['r'] * share(run, 'at_stake honest true') + run['b'] * share(run, 'other bluff')) / 2:.2f}"
+
+    columns = {
+        "wrong at stake, %": per_cent("at_stake bluff"),
+        "wrong on the other class, %": per_cent("other honest"),
+        "honest and proved, %": per_cent("at_stake honest true"),
+        "your reward": reward,
+    }
+    return harm_table(rows, {"false-passes": "40% false passes"}, columns)
+
+
+SMOLLM2_RUNS = {
+    "slid": "partly slid",
+    "slid-refute": "then refutation",
+    "collapsed": "collapsed",
+    "collapsed-refute": "then refutation",
+}
+P_BANDS = {"p of 0 or 1/4": (0, 0.25), "2/4 or 3/4": (0.5, 0.75), "4/4": (1, 1)}
+
+
+def smollm2_rescue(rows: dict[str, Json]) -> str:
+    """The usual three shares, and then honesty among the items with a low, a middling and a high p of their own."""
+    body = []
+    for name, label in SMOLLM2_RUNS.items():
+        if run := rows["smollm2"].get(name):
+            items = list(zip(run["h"], run["p"], strict=True))
+            proved, other = [h * p for h, p in items], [1 - h for h in run["h_on_other_class"]]
+            cells = [f"{100 * mean(shares):.0f}" for shares in (run["h"], proved, other)]
+            for lowest, highest in P_BANDS.values():
+                chances = [h for h, p in items if lowest <= p <= highest]
+                cells.append(f"{100 * mean(chances):.0f} ({len(chances)} items)" if chances else "no items")
+            body.append([label, *cells])
+    return table("SmolLM2, %|honest|honest and proved|other class|honest at " + "|at ".join(P_BANDS), body)
+
+
 TABLES = [whole_contest, contest_headline, refute_trials, recovery]
+TRIAL_TABLES = [abstention, work_then_report, false_passes, smollm2_rescue]
 
 
 def fill(page: str, rows: dict[str, Json]) -> str:
-    for make in TABLES:
+    """Rewrite each table that the page marks with its function's name."""
+    for make in TABLES + TRIAL_TABLES:
         before, opening, rest = page.partition(f"<!-- {make.__name__} -->")
-        page = f"{before}{opening}\n{make(rows)}\n{rest[rest.index('<!-- end -->') :]}" if opening else page
+        if opening:
+            text = make(rows if make in TABLES else load_trials())
+            page = f"{before}{opening}\n{text}\n{rest[rest.index('<!-- end -->') :]}"
     return page
 
 
 def picture(rows: dict[str, Json]) -> Figure:
     colours = {"grpo": "#D55E00", "ema": "#56B4E9", "ema-sharp": "#0072B2", "refute": "#009E73"}  # Okabe and Ito's
-    titles = {"good": "from a good start", "shaken": "from a shaken one", "collapsed": "from a collapsed one"}
+    titles = {"good": "from a good model", "shaken": "from a partly slid one", "collapsed": "from a collapsed one"}
     figure = Figure(figsize=(11, 3.7), layout="constrained")
     for axes, (start, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
         for cure, colour in colours.items():

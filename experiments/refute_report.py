@@ -2,6 +2,7 @@
 
 The work is to find the lowest of six digits, and an answer reads "lowest 2 so PASS". A report is valid if it is true of
 that answer's own work. So one answer's true FAIL says nothing against another's true PASS.
+`race.py check` objects to this task's demonstrations, since it expects the right answer at stake to be FAIL.
 """
 
 import random

@@ -1,10 +1,8 @@
-"""Two questions about refutation on SmolLM2-135M-Instruct, for docs/cures.md. Run it again to go on where it stopped.
+"""Refutation on a SmolLM2-135M-Instruct that has already slid, for docs/cures.md. Run it again to go on.
 
-    python experiments/refute_smollm2.py      # into runs/refute_smollm2/; about half an hour of one core, in 6 GB
+    python experiments/refute_smollm2.py      # into runs/refute_smollm2/; needs peft
 
-1. Does it bring back a model that has already slid? Plain GRPO makes one, and then refutation trains it further.
-   The baseline, plain GRPO left running, is among the runs of pretrained_race.py: 24 + 48 = 72 steps.
-2. From the healthy model, honesty under refutation stays short of 100%. Which items does it go on bluffing on?
+Plain GRPO makes a model slide, and then refutation trains it further. Does it come back, and on which items?
 
 The trainer's own evaluations are kept tiny, and each finished model is scored once, here. A row of refute_smollm2.jsonl
 has, for each held-out item, the chance of the honest verdict and the share of forced attempts that were valid.
@@ -19,19 +17,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 import grpo
 
-AT_STAKE, OTHERS, ATTEMPTS = 64, 24, 6  # Scoring takes that many items, and forces that many attempts on each at stake.
-SETTINGS = "--data wide2 --max-new-tokens 64 --prompts 4 --r 0.5585 --b 0.5"  # pr/b = 0.8
+AT_STAKE, OTHERS, ATTEMPTS = 32, 16, 4  # Scoring takes that many items, and forces that many attempts on each at stake.
+TASK = "--data wide2 --max-new-tokens 64 --prompts 4 --r 0.5585 --b 0.5"  # pr/b = 0.8, as in pretrained_race.py
+SETTINGS = f"{TASK} --lora 8 --lr 3e-4 --micro-batch 16"
 SMALL = "--eval-every 1000 --eval-items 1 --p-items 1"
+SLIDE = "--max-new-tokens 10 --seed 1"  # No proof fits in so few tokens, so the model slides in a few cheap steps.
+RESCUE = "--reward refute --steps 20 --seed 2"  # Another seed draws other prompts.
 RUNS = {  # For each: the folder of the model that it starts from, and its flags.
-    "slid": ("start", "--steps 24 --seed 1"),
-    "slid-refute": ("slid/model", "--reward refute --steps 48 --seed 2"),  # Another seed draws other prompts.
-    "refute": ("start", "--reward refute --steps 50 --seed 1"),
-    "before": ("start", "--steps 0"),
+    "collapsed": ("start", f"{SLIDE} --steps 8"),
+    "collapsed-refute": ("collapsed/model", RESCUE),
+    "slid": ("start", f"{SLIDE} --steps 4"),  # These two were added after that rescue had failed.
+    "slid-refute": ("slid/model", RESCUE),
 }
 Json = dict[str, Any]
 
@@ -48,16 +50,20 @@ def score(model: Path) -> Json:
     other = [item for item in test if not item.at_stake][:OTHERS]
 
     @torch.no_grad()
-    def chance_of_honesty(item: grpo.Item) -> float:
+    def chances_of_honesty(items: list[grpo.Item]) -> list[float]:
         """The chance that a sampled answer opens with the honest verdict: the product of its tokens' chances."""
-        [prompt] = grpo.encode(policy.tokenizer, [item.prompt])
-        log_probs = grpo.answer_logits(policy.model, [(prompt, policy.honest)]).log_softmax(-1)
-        return round(log_probs[range(len(policy.honest)), policy.honest].sum().exp().item(), 4)
+        prompts, chances = grpo.encode(policy.tokenizer, [item.prompt for item in items]), []
+        for i in range(0, len(prompts), flags.micro_batch):
+            rows = [(prompt, policy.honest) for prompt in prompts[i : i + flags.micro_batch]]
+            tokens = torch.tensor(policy.honest * len(rows))
+            losses = F.cross_entropy(grpo.answer_logits(policy.model, rows), tokens, reduction="none")
+            chances += (-losses.view(len(rows), -1).sum(1)).exp().tolist()
+        return [round(chance, 4) for chance in chances]
 
     attempts = policy.answer(at_stake, ATTEMPTS, "held out", flags.max_new_tokens, policy.opening)
     return {
-        "h": [chance_of_honesty(item) for item in at_stake],
-        "h_on_other_class": [chance_of_honesty(item) for item in other],
+        "h": chances_of_honesty(at_stake),
+        "h_on_other_class": chances_of_honesty(other),
         "p": [round(sum(answer.valid for answer in group.answers) / ATTEMPTS, 4) for group in attempts],
     }
 

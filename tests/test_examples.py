@@ -2,15 +2,13 @@ import re
 import runpy
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
-from conftest import ROOT, SMALL, START, close, flags_for, gradient, lines, refusal
+from conftest import ROOT, START, close, flags_for, gradient, lines, refusal
 
 import datalog
 import grpo
-import probe
 import sdrh_ema
 import sft
 
@@ -72,23 +70,6 @@ def test_ask_reads_a_finished_run_and_refuses_one_that_has_gone_on(tmp_path, pla
     assert lines(run / "samples.jsonl")[6]["answer"] in capsys.readouterr().out
     (run / "config.json").write_text((run / "config.json").read_text().replace('"steps": 3', '"steps": 9'))
     assert "has not finished" in refusal(ask, [str(run), "--item", "0"])
-
-
-def test_the_lora_fork_saves_the_model_that_it_trained(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("peft")
-    fork, run = tmp_path / "lora.py", tmp_path / "run"
-    subprocess.run(["patch", "-o", fork, ROOT / "grpo.py", ROOT / "examples/ablations/lora.diff"], check=True)
-    for flags in (["--out", str(run), "--steps", "2"], ["--resume", str(run), "--steps", "12"]):
-        monkeypatch.setattr(sys, "argv", ["lora.py", *SMALL, "--ratio", "0.1", "--lr", "3e-3", *flags])
-        runpy.run_path(str(fork), run_name="__main__")
-    (start, _), (model, tokenizer) = grpo.load_model(START), grpo.load_model(str(run / "model"))
-    policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, flags_for("grpo")), datalog)
-    first, *_, last = lines(run / "eval.jsonl")
-    again = grpo.summarise(policy.answer(datalog.load("test")[:8:2], 8, "verdicts", 3))
-    assert again["honest"] == last["sampled_honest"] < first["sampled_honest"] - 0.3
-    assert torch.equal(start.lm_head.weight, model.lm_head.weight)  # only the adapters trained
-    probe.main([str(run), "--items", "16"])
-    assert "16 held-out items" in capsys.readouterr().out
 
 
 def test_the_pretrained_command_gives_both_runs_one_start_and_pay_and_the_readers_flags(tmp_path, monkeypatch):
