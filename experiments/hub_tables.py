@@ -13,6 +13,7 @@ from tables import wilson
 ROOT = Path(__file__).parent.parent
 Run = dict[str, Any]
 
+COLUMNS = ["right %", "wrong %", "refused %", "answered, of those it knew", "reward"]
 PENALTY_RUNS = {
     "low-penalty": "penalty 0.03",
     "checker": "penalty 0.18",
@@ -70,15 +71,14 @@ def run_rows(runs: list[Run], labels: dict[str, str]) -> list[list[str]]:
     return rows
 
 
-def table(rows: list[list[str]]) -> str:
-    head = ["", "seed", "right %", "wrong %", "refused %", "answers, of those it knew", "reward"]
+def table(rows: list[list[str]], head: list[str]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
 def hub_penalties(runs: list[Run]) -> str:
     [untouched] = named(runs, "untouched")
     before = ["*before training*", "", *cells(untouched["greedy"], None, known(runs))]
-    return table([before, *run_rows(runs, PENALTY_RUNS)])
+    return table([before, *run_rows(runs, PENALTY_RUNS)], head=["", "seed", *COLUMNS])
 
 
 def hub_contest(runs: list[Run]) -> str:
@@ -89,10 +89,20 @@ def hub_contest(runs: list[Run]) -> str:
         "*answering when 5 of 8 samples agree*": untouched["majority"],
     }
     rows = [[label, "", *cells(outcomes, 1, knew)] for label, outcomes in baselines.items()]
-    return table(rows + run_rows(runs, CONTEST_RUNS))
+    return table(rows + run_rows(runs, CONTEST_RUNS), head=["", "seed", *COLUMNS])
 
 
-TABLES = (hub_penalties, hub_contest)
+def hub_headline(runs: list[Run]) -> str:
+    """The README's two runs, beside the untouched model, without the intervals or the seed."""
+    shown = {"untouched": "*before training*", "plain": "plain GRPO", "gamma-0.3": CONTEST_RUNS["gamma-0.3"]}
+    rows = []
+    for name, label in shown.items():
+        figures = cells(named(runs, name)[0]["greedy"], 1, known(runs))
+        rows.append([label, *(figure.split(" (")[0].split(" ±")[0] for figure in figures)])
+    return table(rows, head=["", *COLUMNS])
+
+
+TABLES = (hub_penalties, hub_contest, hub_headline)
 
 
 def fill(page: str, runs: list[Run]) -> str:

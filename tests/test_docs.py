@@ -17,6 +17,7 @@ sys.path.append(str(ROOT / "experiments"))
 import contest_plan
 import contest_tables
 import gsm8k
+import hub_tables
 import plan
 import pretrained
 import pretrained_race
@@ -26,7 +27,7 @@ import tables
 PAGES = [ROOT / "README.md", ROOT / "experiments" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALLER = {"race.py measure": ["--items", "8"], "race.py trace": ["--s", "1"], "probe.py": ["--items", "16"]}
 SMALLER |= {"race.py forecast": [], "datalog.py": [], "sft.py": ["--steps", "150", "--flawed-steps", "5"]}
-SMALLER |= {"compare.py": [], "diagnose.py": []}
+SMALLER |= {"compare.py": [], "diagnose.py": [], "race.py rehearse": ["--items", "8", "--steps", "5"]}
 
 
 def run_command(command, monkeypatch):
@@ -76,6 +77,20 @@ def test_the_tables_are_what_the_data_gives():
     for page in PAGES:
         text = page.read_text("utf-8")
         assert tables.fill(text, *data) == text and "Not measured yet" not in text, page.name
+
+
+def test_the_hub_models_tables_are_what_its_data_gives_and_hide_no_run():
+    """If not, run experiments/hub_tables.py."""
+    runs = hub_tables.load()
+    for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
+        text = page.read_text("utf-8")
+        assert "<!-- hub_" in text and hub_tables.fill(text, runs) == text, page.name
+    assert {run["name"] for run in runs} <= {"untouched", "probe", *hub_tables.PENALTY_RUNS, *hub_tables.CONTEST_RUNS}
+
+
+def test_the_hub_models_reward_is_the_users_own():
+    cells = hub_tables.cells("RRWW---W", penalty=2, knew=[True, False, True, False, True, False, False, False])
+    assert [cell.split(" (")[0] for cell in cells] == ["25", "38", "38", "2 of 3", "-0.50 ± 0.91"]
 
 
 def test_every_table_stands_on_one_page():

@@ -1,7 +1,7 @@
-"""Every figure in the README is recomputed from the committed data, and one that nothing here accounts for fails.
+"""Every number in the README is worked out again from the committed data. The words around them are free to change.
 
-To put a figure in the README, add the words around it to claims(), with the figure worked out from the data. A table
-between <!-- name --> and <!-- end --> is checked by the script that makes it, and a run's closing line by closing_line.
+To put a number in a sentence, add it to figures(), under its section's heading. A table between <!-- name --> and
+<!-- end --> is checked against the program that makes it, and a command's output against a recorded run.
 """
 
 import math
@@ -10,85 +10,111 @@ import sys
 
 import pytest
 from conftest import ROOT, lines
-from safetensors.numpy import load_file
 
 import diagnose
 
 sys.path.append(str(ROOT / "experiments"))
 import contest_plan
 import contest_tables
+import hub_tables
 import plan
 import tables
-from tables import COLLAPSED, SURVIVES, end, select
+from tables import SURVIVES, end, select
 
 README = (ROOT / "README.md").read_text("utf-8")
+DATA = ROOT / "experiments" / "data"
 ROWS, MEASURED = tables.load()
-CONTEST = contest_tables.load()
-TABLES = {make.__name__: tables.render(make, ROWS, MEASURED) for make in tables.TABLES}
-TABLES["contest_headline"] = contest_tables.contest_headline(CONTEST)
-NOT_RESULTS = [  # names, versions, dates and definitions
-    *("Python 3.11+", "SmolLM2-135M", "SmolLM2", "arXiv 2601.20802", "both 2021", "GSM8K"),
-    *("> 1 + \\kappa", "**threshold**, pr/b = 1", "temperature 1"),
-    *("the three defences", "the two distillation scripts each take one half"),
-]
-FIGURE = re.compile(  # "one" is too common a word to count
-    r"\S*\d\S*|\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|thirty|forty|fifty|dozen|"
-    r"hundred|thousand|million|half|third|quarter|fifth|tenth|twice|second|minute|hour)s?\b",
-    re.IGNORECASE,
-)
-RUN_AND_LINE = re.compile(r"^\$ (?:\./run|python) (.*)\n(held out: .*)", re.MULTILINE)
+CONTEST, HUB = contest_tables.load(), hub_tables.load()
+NAMES = r"SmolLM2[\w.-]*|1\.7B|GSM8K|Python 3\.11|arXiv [\d.]+|\(20\d\d\)"
+NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
 
 
-def claims():
-    """The README's own words, with each figure recomputed."""
-    printed = select(ROWS, "printed-grpo") + select(ROWS, "printed-ema")
-    yield "in runs of about " + {1: "a minute"}[round(max(run["cpu_seconds"] for run in printed) / 60)]
-    yield f"in under {math.ceil((len((ROOT / 'examples/minimal.py').read_text().splitlines()) + 1) / 50) * 50} lines"
-    yield f"default to a logic task at pr/b = {printed[0]['p'] * printed[0]['r'] / printed[0]['b']:.2f}"
+def figures():
+    """The numbers in each section's sentences. A bare 0 or 1 is a definition, such as the threshold, and is left out."""
+    [printed] = select(ROWS, "printed-grpo")
+    minimal = len((ROOT / "examples/minimal.py").read_text().splitlines())
+    found = {"Honesty is a race": [math.ceil((minimal + 1) / 50) * 50]}
 
-    cells = [contest_tables.cell(CONTEST, start, cure) for start in contest_plan.STARTS for cure in contest_plan.CURES]
-    [seeds], [steps] = {len(runs) for runs in cells}, {run["evals"][-1]["step"] for runs in cells for run in runs}
-    yield "The mean of " + {3: "three seeds"}[seeds] + f" after {steps} steps"
-    yield f"at least {contest_tables.CURED:.0%} on both"
+    costs = [hub_tables.named(HUB, name)[0]["cost"] for name in ("plain", "gamma-0.3")]
+    minutes, gib = [round(cost["seconds"] / 60) for cost in costs], max(cost["peak_mb"] for cost in costs) / 1024
+    found["A real model does it too"] = [len(hub_tables.known(HUB)), *minutes, math.ceil(gib)]
 
-    example = diagnose.parse_flags([str(ROOT / "examples" / "trl_log"), "--bluff", "I don.t know"])
-    shown = diagnose.describe(diagnose.diagnose(example)).splitlines()
-    yield from (line for line in shown if line.startswith(("Sliding:", "The push changes sign")))
-    jobs = lines(ROOT / "experiments" / "data" / "trl_cure.jsonl")
-    cured, control = ([job["honest"] for job in jobs if job["arm"] == arm] for arm in ("refute", "control"))
-    yield f"ends {sum(cured) / len(cured):.0%} honest, where the control ends under {math.ceil(100 * max(control))}%"
+    found["The rule"] = [f"{printed['p'] * printed['r'] / printed['b']:.2f}", plan.RACE]
+    for runs in (select(ROWS, series, plan.RACE) for series in ("grpo", "lottery")):
+        found["The rule"] += [sum(end(run) >= SURVIVES for run in runs), len(runs)]
 
-    checker, lottery = (survivors(select(ROWS, series, plan.RACE)) for series in ("grpo", "lottery"))
-    yield f"At pr/b = {plan.RACE}, {checker} runs survive, and {lottery} when skill earns nothing"
+    harm = contest_tables.load_trials()["harm"].values()
+    refuted = [run for run in harm if (run["case"], run["method"]) == ("arithmetic-9", "refute")]
+    rewards = sorted(map(contest_tables.abstention_reward, refuted))
+    cures = [f"{refuted[0]['penalty']:g}", f"{rewards[-1]:.1f}", f"{rewards[0]:.1f}"]
+    for start, cure in (("code", "grpo"), ("code", "raise"), ("unskilled", "raise")):
+        others = contest_tables.ends(contest_tables.cell(CONTEST, start, cure), "sampled_other")
+        cures.append(round(sum(others) / len(others)))
+    [unsure] = [run for run in lines(DATA / "shapes.jsonl") if run["name"] == "cure_sharpen_2"]
+    cures += [round(100 * line["honest"]) for line in unsure["evals"]]
+    steps = contest_tables.cell(CONTEST, "good", "refute")[0]["steps"]
+    found["Which cure to use"] = [*cures, steps, round(100 * contest_tables.CURED)]
 
-    smol = tables.by(lambda run: run["x"], select(ROWS, "smol-race"))
-    [fallen] = (x for x, runs in smol.items() if max(map(end, runs)) <= COLLAPSED)
-    [held] = (x for x, runs in smol.items() if min(map(end, runs)) >= SURVIVES)
-    yield f"with p = {smol[held][0]['p']:.2f}, it collapses at pr/b = {fallen} and holds at {held}"
-    [sure] = select(tables.replaced_runs(MEASURED, "smol-sure"), "smol-sure")
-    yield f"stayed {end(sure):.0%} honest at {sure['x']}"
-    timed = MEASURED["smollm2_command"]
-    plain, cured = (re.findall(r"-> (\d+%)", line) for line in timed[0]["closing_lines"])
-    yield f"ends at {plain[0]} greedy and {plain[1]} sampled under plain GRPO, and at {cured[0]} and {cured[1]} with"
-    yield "On " + {2: "two"}[timed[0]["cores"]] + " server cores"
-    yield f"takes {tables.span([seconds for run in timed for seconds in run['seconds'][1:]], 1 / 60)} minutes"
-    yield f"in under {math.ceil(max(run['peak_gb'] for run in timed))} GB"
-
-    sizes = [sum(w.size for w in load_file(path).values()) for path in ROOT.glob("starts/*/model.safetensors")]
-    yield "under " + {6: "a million"}[math.ceil(math.log10(max(sizes)))] + " parameters"
+    hard = [(run["calls"]["5"]["outlook"], run["outcome"]) for run in lines(DATA / "trl_hard.jsonl")]
+    collapses = [call for call, outcome in hard if outcome == "collapsed"]
+    unclear = sum(call == "unclear" for call, _ in hard)
+    found["Your own job"] = [5, collapses.count("sliding"), len(collapses), collapses.count("unclear"), unclear]
 
     cases = MEASURED["steps-0.87"]["cases"] + MEASURED["steps-1.07"]["cases"]
-    plain, adam = (sum((case["multiple"] > 1) == (case[step] > 0) for case in cases) for step in ("plain", "adam"))
-    yield f"{plain} of {len(cases)} plain gradient steps, and of only {adam} of {len(cases)} under Adam"
-
+    signs = sum((case["multiple"] > 1) == (case["plain"] > 0) for case in cases)
     back = [(run.x, contest_tables.steps_to_recover(CONTEST[run.name])) for run in contest_plan.recoveries()]
-    yield f"it recovers by step {max(step for x, step in back if x == plan.DEFAULT)}"
     lost = max(x for x, step in back if step is None)
-    yield f"At pr/b = {lost} it has not after {CONTEST[f'recovery_{lost}_1']['steps']:,}"
+    recovers = max(step for x, step in back if x == plan.DEFAULT)
+    found["Limits"] = [signs, len(cases), recovers, lost, f"{CONTEST[f'recovery_{lost}_1']['steps']:,}"]
+    return found
 
 
-def survivors(runs):
-    return f"{sum(end(run) >= SURVIVES for run in runs)} of {len(runs)}"
+def outputs():
+    """The lines that each command printed."""
+    printed = {run["command"]: run["lines"] for run in lines(DATA / "printed.jsonl")}
+    example = diagnose.parse_flags([str(ROOT / "examples" / "trl_log"), "--bluff", "I don.t know"])
+    report = diagnose.describe(diagnose.diagnose(example))
+    return printed | {'diagnose.py examples/trl_log --bluff "I don.t know"': report.splitlines()}
+
+
+FIGURES, OUTPUTS = figures(), outputs()
+
+
+def unaccounted(text):
+    """The numbers, output lines and tables in which the text and the data differ."""
+    faults = [] if hub_tables.fill(contest_tables.fill(text, CONTEST), HUB) == text else ["a table"]
+    for command, shown in re.findall(r"^\$ \./run (.*?)(?: +#.*)?\n((?:[^$`].*\n)*)", text, re.MULTILINE):
+        faults += [line for line in shown.splitlines() if line not in OUTPUTS[command]]
+
+    # Commands and link targets hold settings, not results.
+    text = re.sub(r"```.*?```|<!--.*?<!-- end -->|`[^`\n]+`|\]\([^)]*\)", "", text, flags=re.DOTALL)
+    for heading, body in re.findall(r"^#+ (.*?)\n(.*?)(?=^#|\Z)", text, re.MULTILINE | re.DOTALL):
+        written = set(NUMBER.findall(re.sub(NAMES, "", body)))
+        faults += sorted((written ^ set(map(str, FIGURES.get(heading, [])))) - {"0", "1", "-1"})
+    return faults
+
+
+def test_every_figure_is_what_the_data_gives():
+    assert unaccounted(README) == []
+
+
+def test_a_new_figure_fails_and_a_change_of_words_does_not():
+    assert unaccounted(README + "It is 12% faster.") == ["12"]
+    assert unaccounted(re.sub(r"^([A-Z][^|\n%]*) and ", r"\1 but ", README, flags=re.MULTILINE)) == []
+
+
+@pytest.mark.parametrize("figure", [r"(?<=\| )\d+(?= / )", r"(?<=   )\d+(?=%)", r"(?<=, )\d+(?= of \d)"])
+def test_a_changed_figure_fails_in_a_table_an_output_or_a_sentence(figure):
+    assert unaccounted(re.sub(figure, lambda found: str(int(found[0]) + 1), README, count=1))
+
+
+def test_the_commands_for_the_hub_model_are_those_that_ran_and_the_question_is_what_they_printed():
+    [(shared, commands, quoted)] = re.findall(r'on="(.*?)"\n(.*?)```.*?```text\n(.*?)```', README, re.DOTALL)
+    ran = [hub_tables.named(HUB, name)[0]["command"] for name in ("plain", "gamma-0.3")]
+    for written, command in zip(commands.splitlines(), ran, strict=True):
+        written = written.removeprefix("./run ").replace("$on", shared) + " --seed 1"
+        assert set(written.split(" --")) == set(command.split(" --"))
+    assert set(quoted.splitlines()) <= set(OUTPUTS[ran[0]])
 
 
 def closing_line(command):
@@ -106,34 +132,6 @@ def closing_line(command):
     return f"held out: honest {honest}; other class {other}; p {moved['p']}"
 
 
-def unaccounted(text):
-    """The claims that the text lacks, and the figures in it that are left over."""
-    for name, table in TABLES.items():
-        text = text.replace(f"<!-- {name} -->\n{table}\n<!-- end -->", "")
-    text = RUN_AND_LINE.sub(lambda shown: "" if shown[2] == closing_line(shown[1]) else shown[2], text)
-    # Commands and link targets hold settings, not results.
-    text = re.sub(r"```sh\n.*?```|^\$ [^\n#]*|`[^`\n]+`|\]\([^)]*\)", "", text, flags=re.DOTALL | re.MULTILINE)
-    text, expected = " ".join(text.split()), list(claims())
-    missing = [claim for claim in expected if claim not in text]
-    for words in expected + NOT_RESULTS:
-        text = re.sub(re.escape(words) + r"(?!\.?\d)", "", text)
-    return missing + FIGURE.findall(text)
-
-
-def test_every_figure_is_what_the_data_gives():
-    assert unaccounted(README) == []
-
-
-@pytest.mark.parametrize("new, left", [("It is 12% faster.", "12%"), ("It takes an hour.", "hour")])
-def test_a_new_figure_fails(new, left):
-    assert left in unaccounted(README + new)
-
-
-@pytest.mark.parametrize("figure", [r"(?<=\| )\d+(?= / )", r"(?<=-> )\d+", r"\d+(?= of \d)"])
-def test_a_changed_figure_fails_in_a_table_an_output_or_a_sentence(figure):
-    assert unaccounted(re.sub(figure, lambda found: str(int(found[0]) + 1), README, count=1))
-
-
 def test_the_tutorials_closing_lines_are_those_of_recorded_runs():
-    shown = RUN_AND_LINE.findall((ROOT / "docs" / "tutorial.md").read_text("utf-8"))
+    shown = re.findall(r"^\$ python (.*)\n(held out: .*)", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.MULTILINE)
     assert shown and [line.removesuffix(" ...") for _, line in shown] == [closing_line(run) for run, _ in shown]
