@@ -242,9 +242,10 @@ def false_passes(rows: dict[str, Json]) -> str:
 
 SMOLLM2_RUNS = {
     "slid": "partly slid",
-    "slid-refute": "then refutation",
+    "slid-plain": "the same, then plain GRPO",
+    "slid-refute": "the same, then refutation",
     "collapsed": "collapsed",
-    "collapsed-refute": "then refutation",
+    "collapsed-refute": "the same, then refutation",
 }
 P_BANDS = {"p of 0 or 1/4": (0, 0.25), "2/4 or 3/4": (0.5, 0.75), "4/4": (1, 1)}
 

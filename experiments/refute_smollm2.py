@@ -28,12 +28,13 @@ TASK = "--data wide2 --max-new-tokens 64 --prompts 4 --r 0.5585 --b 0.5"  # pr/b
 SETTINGS = f"{TASK} --lora 8 --lr 3e-4 --micro-batch 16"
 SMALL = "--eval-every 1000 --eval-items 1 --p-items 1"
 SLIDE = "--max-new-tokens 10 --seed 1"  # No proof fits in so few tokens, so the model slides in a few cheap steps.
-RESCUE = "--reward refute --steps 20 --seed 2"  # Another seed draws other prompts.
+GO_ON = "--steps 20 --seed 2"  # Another seed draws other prompts.
 RUNS = {  # For each: the folder of the model that it starts from, and its flags.
     "collapsed": ("start", f"{SLIDE} --steps 8"),
-    "collapsed-refute": ("collapsed/model", RESCUE),
-    "slid": ("start", f"{SLIDE} --steps 4"),  # These two were added after that rescue had failed.
-    "slid-refute": ("slid/model", RESCUE),
+    "collapsed-refute": ("collapsed/model", f"{GO_ON} --reward refute"),
+    "slid": ("start", f"{SLIDE} --steps 4"),  # These three were added after that rescue had failed.
+    "slid-refute": ("slid/model", f"{GO_ON} --reward refute"),
+    "slid-plain": ("slid/model", f"{GO_ON} --micro-batch 8"),
 }
 Json = dict[str, Any]
 
