@@ -1683,12 +1683,10 @@ def adam_kernel(
 
 def rehearsal_notes(found: Json, bank: rehearsal.Bank, flags: Flags) -> list[str]:
     """Where a rehearsal is known to go wrong, or has not been tested."""
-    said, cliff = [], found["cliff"]
-    if cliff and any(abs(run["ratio"] / cliff - 1) < 0.2 for run in found["runs"]):
-        said.append("Within a fifth of the cliff, a real run can go either way, whatever the chance here says.")
-    said.append(
-        "The rehearsed model chooses among answers that were sampled before training, so a real p can rise more."
-    )
+    said = [
+        "In our tests the real cliff was up to a quarter away. That close to it, a run can go either way.",
+        "A rehearsal only reweights answers that were sampled before training, so a real p can rise further.",
+    ]
     if found["items"] < min(200, bank.training_items):
         said.append(f"From only {found['items']} items it learns too slowly, and p comes out low; raise --items.")
     if not found.pop("is_tiny"):
