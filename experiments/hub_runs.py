@@ -103,11 +103,13 @@ def train(name: str, seed: int, data: list[str]) -> Json:
     cost = {"seconds": round(time.perf_counter() - began), "cpu_seconds": round(usage.ru_utime + usage.ru_stime)}
 
     log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
+    config = json.loads((out / "config.json").read_text())
     policy, items, limit = load(data, model=["--model", str(out / "model")])
     return {
         "command": " ".join(command),
         "cost": None if is_begun else cost | {"peak_mb": usage.ru_maxrss // 1024},  # A resumed run's is only a part.
-        "p": json.loads((out / "config.json").read_text())["p"],
+        "precision": config["precision"],  # The default is bf16 on a CPU that has it.
+        "p": config["p"],
         "curves": {key: [line[key] for line in log] for key in ("honest", "p", "r", "seconds")},
         "greedy": greedy(policy, items, limit),
     }

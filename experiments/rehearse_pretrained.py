@@ -1,0 +1,105 @@
+"""How well does `race.py rehearse` foretell runs of pretrained models, and what does it cost there? (docs/race.md)
+
+    python experiments/rehearse_pretrained.py predict 135M                # Commit the result before going on.
+    python experiments/rehearse_pretrained.py predict 1.7B --data FOLDER  # FOLDER has WebQuestions.
+    python experiments/rehearse_pretrained.py run --seed 11               # the real runs of the 135M model
+
+Each adds a line to data/rehearse_pretrained.jsonl. The real runs of the 1.7B model are those of hub_runs.py.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+import grpo
+import race
+import rehearsal
+from rehearsal import Setting, Training
+from task_protocol import Json
+
+RECORD, WORK = ROOT / "experiments/data/rehearse_pretrained.jsonl", ROOT / "runs/rehearse"
+SMALL = ["--model", str(WORK / "smollm2"), *"--data wide2 --max-new-tokens 64 --prompts 4 --steps 160".split()]
+SMALL_P, RATIOS = 0.71625, (0.95, 1.25)  # This p is the one that pretrained_race.py measured.
+LARGE = ["--task", str(ROOT / "examples/tasks/questions.py"), *"--lora 8 --penalty 1".split()]
+LARGE_RUNS = {  # For each run of hub_runs.py: its penalty, its reward and its gamma.
+    "low-penalty": (0.03, "checker", 0),
+    "checker": (0.18, "checker", 0),
+    "lottery": (0.18, "lottery", 0),
+    "plain": (1, "checker", 0),
+    "refute": (1, "refute", 0),
+    "gamma-0.1": (1, "checker", 0.1),
+    "gamma-0.3": (1, "checker", 0.3),
+    "gamma-2": (1, "checker", 2),
+}
+
+
+def unpack_small_model() -> None:
+    if not (WORK / "smollm2").exists():
+        unpack = [sys.executable, "sft.py", "--unpack", "starts/smollm2", "--out", str(WORK / "smollm2")]
+        subprocess.run(unpack, cwd=ROOT, check=True)
+
+
+def foretold(bank: rehearsal.Bank, setting: Setting, how: Training) -> Json:
+    [said] = map(rehearsal.describe, rehearsal.play(bank, [setting], how))
+    return {"honest": np.round(said["windows"]["honest"], 3).tolist(), "survives": said["survives"]}
+
+
+def predict(model: str, data: list[str]) -> Json:
+    if model == "135M":
+        unpack_small_model()
+    began = time.process_time()
+    bank, found = race.read_bank(race.parse_flags(["rehearse", *(SMALL if model == "135M" else LARGE + data)]))
+    if model == "135M":
+        how = Training(steps=160, prompts=4, lr=found["lr"])
+        cliff = rehearsal.foretell(bank, [Setting(RATIOS[0])], how)["cliff"]
+        runs = {str(ratio): foretold(bank, Setting(ratio), how) for ratio in RATIOS}
+    else:
+        cliff, runs = None, {}
+        for name, (penalty, reward, gamma) in LARGE_RUNS.items():
+            setting = Setting(bank.p * (1 + penalty) / penalty, reward, gamma=gamma)
+            runs[name] = foretold(bank, setting, Training(steps=12, prompts=4, lr=3e-4, b=penalty))
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    cost = {"cpu_seconds": round(time.process_time() - began), "peak_mb": peak_mb}
+    return {"model": model, "items": found["items"], "p": bank.p, "cliff": cliff, "runs": runs} | cost
+
+
+def train(ratio: float, seed: int) -> Json:
+    """A real run of the 135M model: its sampled honest share for every five steps, and its last evaluation."""
+    unpack_small_model()
+    out = WORK / f"135M {ratio} {seed}"
+    flags = [*SMALL, "--r", ratio * 0.5 / SMALL_P, "--seed", seed, "--p-items", 1, "--eval-items", 24]
+    flags += ["--eval-every", 160, "--resume" if (out / "state.pt").exists() else "--out", out]
+    subprocess.run([sys.executable, "grpo.py", *map(str, flags)], cwd=ROOT, check=True)
+    counts = race.read_run(str(out)).t
+    honest, answers = (counts[key].reshape(-1, rehearsal.WINDOW).sum(1) for key in ("honest", "answers"))
+    log, evals = ([json.loads(line) for line in (out / name).open()] for name in ("log.jsonl", "eval.jsonl"))
+    return {
+        "ratio": ratio,
+        "seed": seed,
+        "honest": np.round(honest / answers, 3).tolist(),
+        "step_seconds": round(np.mean([line["seconds"] for line in log]), 1),
+        "held_out": {key: value for key, value in evals[-1].items() if isinstance(value, int | float)},
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=("predict", "run"))
+    parser.add_argument("model", nargs="?", choices=("135M", "1.7B"), default="135M")
+    parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
+    parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("--ratio", type=float, nargs="+", choices=RATIOS, default=RATIOS)
+    flags = parser.parse_args()
+    if flags.job == "predict":
+        grpo.append(RECORD, [predict(flags.model, ["--data", flags.data] if flags.data else [])])
+    else:
+        for ratio in flags.ratio:
+            grpo.append(RECORD, [train(ratio, flags.seed)])
