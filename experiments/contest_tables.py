@@ -199,7 +199,7 @@ def abstention_reward(run: Json) -> float:
     return right - run["penalty"] * (1 - right - abstains)
 
 
-def abstention(rows: dict[str, Json]) -> str:
+def abstention_harm(rows: dict[str, Json]) -> str:
     cases = {"arithmetic-3": "arithmetic, penalty 3", "arithmetic-9": "arithmetic, penalty 9"}
     cases["choice"] = "four-way choice, penalty 3"
     columns = {
@@ -266,7 +266,7 @@ def smollm2_rescue(rows: dict[str, Json]) -> str:
 
 
 TABLES = [whole_contest, contest_headline, refute_trials, recovery]
-TRIAL_TABLES = [abstention, work_then_report, false_passes, smollm2_rescue]
+TRIAL_TABLES = [abstention_harm, work_then_report, false_passes, smollm2_rescue]
 
 
 def fill(page: str, rows: dict[str, Json]) -> str:

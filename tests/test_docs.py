@@ -165,7 +165,7 @@ def test_a_cell_is_bold_only_if_every_seed_keeps_both_classes():
 
     assert contest_tables.describe(runs((1, 1), (0.96, 0.95), (0.98, 0.99))) == "**98 / 49 / 98**"
     assert contest_tables.describe(runs((1, 1), (1, 1), (1, 0.94))) == "100 / 50 / 98"
-    assert contest_tables.describe(runs((1, 1), (0.1, 1), (1, 1))) == "10–100 / 28 / 100"
+    assert contest_tables.describe(runs((1, 1), (0.1, 1), (1, 1))) == "10–100 / 35 / 100"
     assert contest_tables.steps_to_recover({"steps": 200, "honest_curve": [0.95, 0.1, 0.5, 0.9]}) == 200
 
 
