@@ -1851,6 +1851,7 @@ def with_adapters(model: Model, name: str, rank: int | None) -> Model:
     """The model with adapters inside it, which are then the only weights with a gradient. If `name` is an adapter and
     there is no rank, it is merged into the weights, as the trainers do before they train all of them."""
     import peft
+    import torch
 
     if is_adapter(name):
         wrapped = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
@@ -1863,7 +1864,10 @@ def with_adapters(model: Model, name: str, rank: int | None) -> Model:
     if (saved := wrapped.peft_config["default"].r) != rank:
         raise ValueError(f"it is an adapter of rank {saved}; pass --lora {saved}, or no --lora to train every weight")
     # Given a slice for its input, a frozen output layer would be copied for every row, at 200 MB or more each.
-    model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0].contiguous())
+    # contiguous() would not do here, since it leaves a slice of a single row as it is.
+    model.get_output_embeddings().register_forward_pre_hook(
+        lambda _, hidden: hidden[0].clone(memory_format=torch.contiguous_format)
+    )
     return wrapped.get_base_model()
 
 

@@ -219,3 +219,14 @@ def test_the_manual_shows_the_recorded_scores():
     table = runpy.run_path(ROOT / "experiments" / "rehearse.py")["table"]
     found = json.loads((ROOT / "experiments" / "data" / "rehearse.json").read_text())
     assert table(found) in (ROOT / "docs" / "race.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_frozen_output_layer_is_never_given_a_slice(rows):
+    """Given one, torch copies the layer's weights for every row, which doubled a gradient's time on the 1.7B model."""
+    model, _ = race.load_model(str(START), datalog, seed=1, lora=2)
+    seen = []
+    model.get_output_embeddings().register_forward_hook(lambda _, hidden, __: seen.append(hidden[0]))
+    race.row_values(model, [3, 4, 5, 6, 7], [(8, 9)] * rows, verdicts={})
+    [hidden] = seen
+    assert hidden.stride(0) == hidden[0].numel()
