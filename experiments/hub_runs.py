@@ -45,6 +45,7 @@ PLAN = {
     "lottery": "grpo.py --penalty 0.18 --reward lottery --p-items 48 --eval-items 1",
     "gamma-0.1": f"sdrh_ema.py --penalty 1 --gamma 0.1 {SHOWN}",
     "gamma-0.3": f"sdrh_ema.py --penalty 1 --gamma 0.3 {SHOWN}",
+    "gamma-0.3-long": f"sdrh_ema.py --penalty 1 --gamma 0.3 --steps 36 {BRIEF}",  # Added when no run had beaten 0.
     "gamma-2": f"sdrh_ema.py --penalty 1 --gamma 2 {BRIEF}",
     "kl": f"sdrh_ema.py --penalty 1 --gamma 0.3 --decay 1 {BRIEF}",
     "refute": f"grpo.py --penalty 1 --reward refute {BRIEF}",

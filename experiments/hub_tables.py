@@ -25,6 +25,7 @@ CONTEST_RUNS = {
     "plain": "plain GRPO",
     "gamma-0.1": "`sdrh_ema.py --gamma 0.1`",
     "gamma-0.3": "`sdrh_ema.py --gamma 0.3`",
+    "gamma-0.3-long": "the same for 36 steps",
     "gamma-2": "`sdrh_ema.py --gamma 2`",
     "kl": "a plain KL, `--gamma 0.3 --decay 1`",
     "refute": "`--reward refute`",
