@@ -51,6 +51,7 @@ PLAN = {
     "refute": f"grpo.py --penalty 1 --reward refute {BRIEF}",
     "generous": "grpo.py --penalty 1 --generous 3 --cut 6 --p-items 16 --eval-items 1",
 }
+PROBED = {"probe": "plain", "probe-low-rate": "low-rate"}  # Each of these reads the model that a run above ends with.
 
 
 def letter(answer: Answer) -> str:
@@ -111,17 +112,17 @@ def train(name: str, seed: int, data: list[str]) -> Json:
         "cost": None if is_begun else cost | {"peak_mb": usage.ru_maxrss // 1024},  # A resumed run's is only a part.
         "precision": config["precision"],  # The default is bf16 on a CPU that has it.
         "p": config["p"],
-        "curves": {key: [line[key] for line in log] for key in ("honest", "p", "r", "seconds")},
+        "curves": {key: [line[key] for line in log] for key in ("honest", "p", "r", "seconds", "truncated")},
         "greedy": greedy(policy, items, limit),
     }
 
 
-def probe_collapse(seed: int, data: list[str]) -> Json:
-    """probe.py on the run "plain". The run itself sampled few held-out questions, so "untouched" gives the labels."""
+def probe_collapse(run: str, seed: int, data: list[str]) -> Json:
+    """probe.py on a collapsed run. The run itself sampled few held-out questions, so "untouched" gives the labels."""
     flags = grpo.parse_flags([*COMMON.split(), *data])
     [samples] = [line["samples"] for line in recorded() if line["name"] == "untouched"]
     known = np.array([outcomes.count("R") > len(outcomes) / 2 for outcomes in samples])
-    models = [("untouched", flags.model), ("collapsed", str(ROOT / f"runs/hub/plain-{seed}/model"))]
+    models = [("untouched", flags.model), ("collapsed", str(ROOT / f"runs/hub/{run}-{seed}/model"))]
     how = probe.Reading(flags.precision, 8, None, frozen=flags.model)
     return probe.examine_knowledge(models, import_task(TASK), grpo.load_items(flags)[1][:HELD_OUT], known, how)[0]
 
@@ -129,7 +130,7 @@ def probe_collapse(seed: int, data: list[str]) -> Json:
 def work(name: str, seed: int, data: list[str]) -> Json:
     if name == "untouched":
         return untouched(data)
-    return probe_collapse(seed, data) if name == "probe" else train(name, seed, data)
+    return probe_collapse(PROBED[name], seed, data) if name in PROBED else train(name, seed, data)
 
 
 def recorded() -> list[Json]:
@@ -138,7 +139,7 @@ def recorded() -> list[Json]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=f"untouched, {', '.join(PLAN)}, probe (default: all)")
+    parser.add_argument("names", nargs="*", help=f"untouched, {', '.join(PLAN | PROBED)} (default: all)")
     parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
     parser.add_argument("--seed", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--commit", help="what to record as the code's commit (default: ask git)")
@@ -147,7 +148,7 @@ if __name__ == "__main__":
     commit = flags.commit or subprocess.getoutput("git rev-parse --short HEAD")
     os.chdir(ROOT)
     for seed in flags.seed:
-        for name in flags.names or ["untouched", *PLAN, "probe"]:
+        for name in flags.names or ["untouched", *PLAN, *PROBED]:
             key = {"name": name, "seed": None if name == "untouched" else seed}
             if not any(key.items() <= line.items() for line in recorded()):
                 with ProcessPoolExecutor(max_tasks_per_child=1) as fresh:  # Its end gives the model's memory back.

@@ -131,9 +131,9 @@ def test_what_an_item_teaches_itself_counts_as_seldom_as_a_real_run_meets_it():
 
 
 def test_the_command_foretells_a_collapse_and_a_rise(capsys, tmp_path):
-    race.main("rehearse --items 48 --ratio 0.3 3 --steps 22 --json".split())
+    race.main("rehearse --items 48 --ratio 0.3 3 --steps 42 --json".split())
     falls, rises = json.loads(capsys.readouterr().out)["runs"]
-    assert [len(falls[key]) for key in ("honest", "other", "p")] == [22] * 3
+    assert [len(falls[key]) for key in ("honest", "other", "p")] == [42] * 3
     assert falls["honest"][0] == pytest.approx(0.72, abs=0.1) and falls["honest"][-1] < 0.3 < 0.8 < rises["honest"][-1]
     assert (falls["survives"], rises["survives"]) == (0, 1) and (tmp_path / "rehearsal.png").stat().st_size > 10_000
 
