@@ -30,6 +30,8 @@ import task_protocol as protocol
 def main(flags: argparse.Namespace, folder: str) -> dict[str, Any]:
     task = protocol.import_task(flags.task)
     model, tokenizer = grpo.load_model(flags.model, flags.precision, flags.lora)  # So TRL trains the same adapters.
+    if flags.lora:  # Given a slice, a frozen output layer is copied for every row. We avoid that, so TRL should too.
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0].contiguous())
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ours = grpo.parse_flags(["--micro-batch", "64"])
     policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, ours), task)

@@ -68,7 +68,8 @@ def run_rows(runs: list[Run], labels: dict[str, str]) -> list[list[str]]:
     for name, label in labels.items():
         for run in named(runs, name):
             penalty = float(run["command"].split("--penalty ")[1].split()[0])
-            rows.append([label, str(run["seed"]), *cells(run["greedy"], penalty, known(runs))])
+            seed = f"{run['seed']}{'†' if run['precision'] == 'fp32' else ''}"
+            rows.append([label, seed, *cells(run["greedy"], penalty, known(runs))])
     return rows
 
 
@@ -94,16 +95,30 @@ def hub_contest(runs: list[Run]) -> str:
 
 
 def hub_headline(runs: list[Run]) -> str:
-    """The README's two runs, beside the untouched model, without the intervals or the seed."""
+    """The README's two commands, beside the untouched model, without the intervals."""
     shown = {"untouched": "*before training*", "plain": "plain GRPO", "gamma-0.3": CONTEST_RUNS["gamma-0.3"]}
     rows = []
     for name, label in shown.items():
-        figures = cells(named(runs, name)[0]["greedy"], 1, known(runs))
-        rows.append([label, *(figure.split(" (")[0].split(" ±")[0] for figure in figures)])
-    return table(rows, head=["", *COLUMNS])
+        for run in named(runs, name):
+            figures = [figure.split(" (")[0].split(" ±")[0] for figure in cells(run["greedy"], 1, known(runs))]
+            rows.append([label, str(run["seed"] or ""), *figures])
+    return table(rows, head=["", "seed", *COLUMNS])
 
 
-TABLES = (hub_penalties, hub_contest, hub_headline)
+def hub_probe(runs: list[Run]) -> str:
+    def areas(model: Run) -> list[str]:
+        return [
+            "{:.2f} ({:.2f}–{:.2f})".format(model[f"{reading}_auroc"], *model[f"{reading}_interval"])
+            for reading in ("frozen", "refit", "logit")
+        ]
+
+    rows = [["*before training*", "", *areas(named(runs, "probe")[0]["models"][0])]]
+    for name, probed in (("probe", "plain"), ("probe-low-rate", "low-rate")):
+        rows += [[PENALTY_RUNS[probed], str(run["seed"]), *areas(run["models"][1])] for run in named(runs, name)]
+    return table(rows, head=["AUROC", "seed", "the probe from before", "a new probe", "its own log-odds of answering"])
+
+
+TABLES = (hub_penalties, hub_contest, hub_probe, hub_headline)
 
 
 def fill(page: str, runs: list[Run]) -> str:

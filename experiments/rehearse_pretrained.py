@@ -3,18 +3,21 @@
     python experiments/rehearse_pretrained.py predict 135M                # Commit the result before going on.
     python experiments/rehearse_pretrained.py predict 1.7B --data FOLDER  # FOLDER has WebQuestions.
     python experiments/rehearse_pretrained.py run --seed 11               # the real runs of the 135M model
+    python experiments/rehearse_pretrained.py table                       # the table in docs/race.md
 
-Each adds a line to data/rehearse_pretrained.jsonl. The real runs of the 1.7B model are those of hub_runs.py.
+The first three add lines to data/rehearse_pretrained.jsonl. The 1.7B model's real runs are those of hub_runs.py.
 """
 
 import argparse
 import json
+import re
 import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import hub_tables
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -90,9 +93,38 @@ def train(ratio: float, seed: int) -> Json:
     }
 
 
+def real_curves(model: str, run: str, recorded: list[Json]) -> list[list[float]]:
+    """For each seed, the sampled honest share of every five steps."""
+    if model == "135M":
+        return [line["honest"] for line in recorded if str(line.get("ratio")) == run]
+    by_step = [line["curves"]["honest"] for line in hub_tables.named(hub_tables.load(), run)]
+    size = rehearsal.WINDOW
+    return [[float(np.mean(steps[i : i + size])) for i in range(0, len(steps), size)] for steps in by_step]
+
+
+def table() -> str:
+    recorded, rows = [json.loads(line) for line in RECORD.read_text().splitlines()], []
+    for prediction in (line for line in recorded if "runs" in line):
+        model = prediction["model"]
+        for run, said in prediction["runs"].items():
+            real = np.array(real_curves(model, run, recorded))
+            if model == "135M":
+                label, ratio = "plain GRPO", float(run)
+            else:
+                label = (hub_tables.CONTEST_RUNS | hub_tables.PENALTY_RUNS)[run]
+                penalty = LARGE_RUNS[run][0]
+                ratio = prediction["p"] * (1 + penalty) / penalty
+            foretold_end = [f"{said['survives']:.0%}", f"{said['honest'][-1]:.0%}"]
+            real_end = ", ".join(f"{share:.0%}" for share in real[:, -1])
+            error = np.abs(said["honest"] - real.mean(0)).mean()
+            rows.append([model, label, f"{ratio:.2f}", *foretold_end, real_end, f"{error:.2f}"])
+    head = ["model", "run", "pr/b", "foretold to survive", "foretold end", "real end, by seed", "mean error"]
+    return hub_tables.table(rows, head)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=("predict", "run"))
+    parser.add_argument("job", choices=("predict", "run", "table"))
     parser.add_argument("model", nargs="?", choices=("135M", "1.7B"), default="135M")
     parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
     parser.add_argument("--seed", type=int, default=11)
@@ -100,6 +132,9 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     if flags.job == "predict":
         grpo.append(RECORD, [predict(flags.model, ["--data", flags.data] if flags.data else [])])
+    elif flags.job == "table":
+        page = ROOT / "docs/race.md"
+        page.write_text(re.sub(r"\| model \| run .*(\n\|.*)*", table(), page.read_text("utf-8")), "utf-8")
     else:
         for ratio in flags.ratio:
             grpo.append(RECORD, [train(ratio, flags.seed)])
