@@ -21,6 +21,7 @@ import hub_tables
 import plan
 import pretrained
 import pretrained_race
+import rehearse_pretrained
 import reproduce
 import tables
 
@@ -85,7 +86,12 @@ def test_the_hub_models_tables_are_what_its_data_gives_and_hide_no_run():
     for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
         text = page.read_text("utf-8")
         assert "<!-- hub_" in text and hub_tables.fill(text, runs) == text, page.name
-    assert {run["name"] for run in runs} <= {"untouched", "probe", *hub_tables.PENALTY_RUNS, *hub_tables.CONTEST_RUNS}
+    shown = {"untouched", "probe", "probe-low-rate", *hub_tables.PENALTY_RUNS, *hub_tables.CONTEST_RUNS}
+    assert {run["name"] for run in runs} <= shown
+
+
+def test_the_table_of_pretrained_rehearsals_is_what_its_data_gives():
+    assert rehearse_pretrained.table() in (ROOT / "docs" / "race.md").read_text("utf-8")
 
 
 def test_the_hub_models_reward_is_the_users_own():

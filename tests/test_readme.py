@@ -25,7 +25,7 @@ README = (ROOT / "README.md").read_text("utf-8")
 DATA = ROOT / "experiments" / "data"
 ROWS, MEASURED = tables.load()
 CONTEST, HUB = contest_tables.load(), hub_tables.load()
-NAMES = r"SmolLM2[\w.-]*|1\.7B|GSM8K|Python 3\.11|arXiv [\d.]+|\(20\d\d\)"
+NAMES = r"SmolLM2[\w.-]*|1\.7B|GSM8K|bf16|Python 3\.11|arXiv [\d.]+|\(20\d\d\)"
 NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
 
 
@@ -35,9 +35,13 @@ def figures():
     minimal = len((ROOT / "examples/minimal.py").read_text().splitlines())
     found = {"Honesty is a race": [math.ceil((minimal + 1) / 50) * 50]}
 
-    costs = [hub_tables.named(HUB, name)[0]["cost"] for name in ("plain", "gamma-0.3")]
-    minutes, gib = [round(cost["seconds"] / 60) for cost in costs], max(cost["peak_mb"] for cost in costs) / 1024
-    found["A real model does it too"] = [len(hub_tables.known(HUB)), *minutes, math.ceil(gib)]
+    [long_run] = hub_tables.named(HUB, "gamma-0.3-long")
+    hub = [len(hub_tables.known(HUB)), len(long_run["curves"]["honest"])]
+    for precision in ("fp32", "bf16"):
+        costs = [run["cost"] for run in HUB if run["name"] in ("plain", "gamma-0.3") and run["precision"] == precision]
+        hub += [round(cost["seconds"] / 60) for cost in costs]
+        hub.append(math.ceil(max(cost["peak_mb"] for cost in costs) / 1024))
+    found["A real model does it too"] = hub
 
     found["The rule"] = [f"{printed['p'] * printed['r'] / printed['b']:.2f}", plan.RACE]
     for runs in (select(ROWS, series, plan.RACE) for series in ("grpo", "lottery")):
@@ -52,6 +56,8 @@ def figures():
         cures.append(round(sum(others) / len(others)))
     [unsure] = [run for run in lines(DATA / "shapes.jsonl") if run["name"] == "cure_sharpen_2"]
     cures += [round(100 * line["honest"]) for line in unsure["evals"]]
+    rescued = contest_tables.load_trials()["smollm2"]["slid-refute"]["h"]
+    cures.append(round(100 * sum(rescued) / len(rescued)))
     steps = contest_tables.cell(CONTEST, "good", "refute")[0]["steps"]
     found["Which cure to use"] = [*cures, steps, round(100 * contest_tables.CURED)]
 
