@@ -1690,7 +1690,9 @@ def rehearsal_notes(found: Json, bank: rehearsal.Bank, flags: Flags) -> list[str
     if found["items"] < min(200, bank.training_items):
         said.append(f"From only {found['items']} items it learns too slowly, and p comes out low; raise --items.")
     if not found.pop("is_tiny"):
-        said.append("This model is not tiny. On pretrained models a rehearsal has been too gloomy, often by 20 points.")
+        said.append(
+            "This model is not tiny. On pretrained models a rehearsal can be 30 points off, or miss a recovery."
+        )
     if flags.reward == "refute" and bank.at_stake.all():
         said.append("There is no other class, so refutation pays for guesses: an honest end may mean wrong answers.")
     return said
