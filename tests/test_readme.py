@@ -30,7 +30,7 @@ NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
 
 
 def figures():
-    """The numbers in each section's sentences. A bare 0 or 1 is a definition, such as the threshold, and is left out."""
+    """The numbers in each section's sentences. A bare 0 or 1 is a definition, like the threshold, and is left out."""
     [printed] = select(ROWS, "printed-grpo")
     minimal = len((ROOT / "examples/minimal.py").read_text().splitlines())
     found = {"Honesty is a race": [math.ceil((minimal + 1) / 50) * 50]}
