@@ -81,7 +81,7 @@ COUPLED = ("s", "s_prime", "kappa", "threshold", "ceiling")  # These terms need 
 SHARES = ("p", "p_tilde", "honest", "true_p", "false_pay", "false_pass")  # These are counted in sampled answers.
 WINDOW = 7  # trace smooths over this many steps.
 TINY = 10_000_000  # A model with fewer parameters than this is a toy, like those in starts/.
-SHORT = 32  # Answers of at most this many tokens can be sampled in a PrefixTree.
+SHORT = 32  # Answers of at most this many tokens can be sampled in a PrefixTree, and longer ones to a few prompts.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#555555"
 
 Flags = argparse.Namespace
@@ -1421,7 +1421,8 @@ def write_tokens(
     rows = [prompt + opening for prompt, opening in zip(prompts, openings, strict=True)]
     width = max(map(len, rows))
     room = min(limit, context(model) - width)
-    if suits_a_tree(model) and limit <= SHORT and not greedy:
+    is_small = limit <= SHORT or len(set(map(tuple, rows))) * limit <= SHORT**2
+    if suits_a_tree(model) and is_small and not greedy:
         endings = sample_in_a_tree(model, rows, room)
     else:
         how = {} if greedy else {"do_sample": True, "top_k": 0}  # transformers would otherwise keep only the top 50.
@@ -1509,7 +1510,9 @@ def left_pad(rows: list[list[int]], model: Model) -> dict[str, torch.Tensor]:
 
 TRIES = 8  # The bank samples this many answers under an item's right verdict.
 WRONG_TRIES = 2  # Under its wrong verdict they seldom check, so a few will do.
-NARROW_SKETCH = 2**14  # There are thousands of gradients to keep, so each is folded shorter than in measure.
+ALIKE = 2  # Every different answer costs a gradient, so under one verdict an item keeps only so many with each grade.
+KEPT_NUMBERS = 2**27  # The sample of the weights is as large as it can be if all the gradients are to fit in 512 MiB.
+STRIDE = 3  # The second reading is taken where, to first order, the classes' log-odds are this much further apart.
 
 
 def rehearse(flags: Flags) -> Json:
@@ -1557,17 +1560,14 @@ def read_bank(flags: Flags) -> tuple[rehearsal.Bank, Json]:
     chance, valid, row, rows = lay_out(answers)
     owner = np.array([i for i, _ in rows])
 
-    def log_probs(wanted: np.ndarray) -> torch.Tensor:
-        return row_values(model, prompts[owner[wanted[0]]], [rows[k][1] for k in wanted], verdicts)
+    def value(k: int) -> torch.Tensor:
+        i, ids = rows[k]
+        return row_values(model, prompts[i], [ids], verdicts)[0]
 
+    stand_in = read_gradients(model, value, len(rows), t)
+    kernel, usual_size = rehearsal.kernel_of(stand_in)
     p = float(np.mean(attempts))
-    pushes = rehearsal.noisy_pushes(
-        x, chance, valid, row, p, rehearsal.Training(group=flags.group, b=flags.b, c=flags.c)
-    )
-    v = gradient_squares(model, log_probs, owner, pushes)
-    usual_size = sum(float(part.sqrt().sum()) for part in v)
-    kernel = adam_kernel(model, log_probs, len(rows), v)
-    bank = rehearsal.Bank(t, x, chance, valid, row, owner, kernel, usual_size, p, len(training_items))
+    bank = rehearsal.Bank(t, x, chance, valid, row, owner, kernel, usual_size, p, len(training_items), stand_in)
     lr = by_size(model)["lr"] * (10 if flags.lora else 1) if flags.lr is None else flags.lr
     return bank, {"model": name, "items": len(items), "lr": lr, "is_tiny": model.num_parameters() < TINY}
 
@@ -1617,15 +1617,21 @@ def lay_out(
     chance[:, :, 0] = 1
     row = np.arange(len(answers)).repeat(2 * TRIES).reshape(chance.shape)
     for i, side in itertools.product(range(len(answers)), range(2)):
-        sampled = [answer.ids for answer in answers[i][side]]
-        grades = {answer.ids: answer.valid for answer in answers[i][side]}
+        sampled = answers[i][side]
+        grades: dict[protocol.Ids, float] = {}
+        for answer in sampled:
+            if list(grades.values()).count(answer.valid) < ALIKE:
+                grades[answer.ids] = answer.valid
         for place, ids in enumerate(grades):
-            chance[i, side, place] = sampled.count(ids) / len(sampled)
+            alike = [answer.ids for answer in sampled if answer.valid == grades[ids]]
+            kept = [each for each in alike if each in grades]  # These take over the share of those that were left out.
+            chance[i, side, place] = kept.count(ids) / len(kept) * len(alike) / len(sampled)
             valid[i, side, place] = grades[ids]
             if len(grades) > 1:
                 row[i, side, place] = len(rows)
                 rows.append((i, ids))
-    return chance, valid, row, rows
+    used = chance.any(axis=(0, 1))  # Spare places that no item needs would only slow the rehearsal.
+    return chance[..., used], valid[..., used], row[..., used], rows
 
 
 def row_values(
@@ -1645,40 +1651,45 @@ def row_values(
     return torch.stack(values)
 
 
-def gradient_squares(
-    model: Model, values: Callable[[np.ndarray], torch.Tensor], owner: np.ndarray, pushes: np.ndarray
-) -> list[torch.Tensor]:
-    """Adam's v, up to a factor: the squared gradient of these pushes, summed over up to 50 batches of items."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    v = [weight.new_zeros(weight.shape) for weight in trained]
-    items, is_tiny = np.unique(owner), model.num_parameters() < TINY
-    for batch in tqdm(np.array_split(items, min(50, len(items))), desc="Adam's scale", leave=False):
-        for i in batch:
-            its_rows = np.flatnonzero(owner == i)
-            for some in [its_rows] if is_tiny else its_rows[:, None]:  # One row at a time takes less memory.
-                found = values(some)
-                (found @ found.new_tensor(pushes[some])).backward()
-        for total, weight in zip(v, trained, strict=True):
-            if weight.grad is not None:
-                total.addcmul_(weight.grad, weight.grad)
-        model.zero_grad()
-    return v
-
-
-def adam_kernel(
-    model: Model, values: Callable[[np.ndarray], torch.Tensor], rows: int, v: list[torch.Tensor]
-) -> np.ndarray:
-    """<grad f_i, grad f_j / sqrt(v)> for every two rows. To save memory, `v` is overwritten."""
+def read_gradients(
+    model: Model, value: Callable[[int], torch.Tensor], rows: int, at_stake: np.ndarray
+) -> rehearsal.StandIn:
+    """Each row's gradient on a random sample of the weights, and how the verdicts' gradients turn as the classes part.
+    `value` computes a row. The model is left at the end of the stride that rehearsal.StandIn describes."""
     import torch
 
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    scales = [part.sqrt_().add_(1e-8).rsqrt_() for part in v]  # Each of the two gradients takes half of the divisor.
-    length = min(NARROW_SKETCH, sum(weight.numel() for weight in trained))
-    sketches = torch.zeros(rows, length, device=model.device)
-    for k in tqdm(range(rows), desc="gradients", leave=False):
-        gradient = torch.autograd.grad(values(np.array([k]))[0], trained, materialize_grads=True)
-        sketches[k] = fold([part.mul_(scale) for part, scale in zip(gradient, scales, strict=True)], length)
-    return (sketches @ sketches.T).cpu().numpy()
+    items, count = len(at_stake), sum(weight.numel() for weight in trained)
+    share = min(1, KEPT_NUMBERS / (rows + items) / count)
+    places = [(torch.rand(weight.numel(), device=weight.device) < share).nonzero()[:, 0] for weight in trained]
+
+    def sampled(parts: Sequence[torch.Tensor]) -> np.ndarray:
+        return torch.cat([part.flatten()[place] for part, place in zip(parts, places, strict=True)]).cpu().numpy()
+
+    def gradient_of(row: int) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(value(row), trained, materialize_grads=True)
+
+    # The stride is a step of Adam's up the gap between the classes, so it needs two sums over the whole gradients.
+    in_gap = rehearsal.gap_between_classes(at_stake).tolist()
+    widens_gap, squares = ([torch.zeros_like(weight) for weight in trained] for _ in range(2))
+    gradients = np.zeros((rows, sum(map(len, places))), np.float32)
+    for row in tqdm(range(rows), desc="gradients", leave=False):
+        gradient = gradient_of(row)
+        gradients[row] = sampled(gradient)
+        if row < items:
+            for part, gap, square in zip(gradient, widens_gap, squares, strict=True):
+                gap.add_(part, alpha=in_gap[row])
+                square.addcmul_(part, part)
+    stride = [gap / (square.sqrt_() + 1e-8) for gap, square in zip(widens_gap, squares, strict=True)]
+    widening = sum(float((gap * part).sum()) for gap, part in zip(widens_gap, stride, strict=True))
+
+    turns = np.zeros((items, gradients.shape[1]), np.float32)
+    if widening > 0:  # It is 0 on a task that has no other class.
+        for weight, part in zip(trained, stride, strict=True):
+            weight.data += part.mul_(STRIDE / widening)
+        for row in tqdm(range(items), desc="turns", leave=False):
+            turns[row] = sampled(gradient_of(row)) - gradients[row]
+    return rehearsal.poll_weights(gradients, turns, sampled(stride), at_stake, stands_for=1 / share)
 
 
 def rehearsal_notes(found: Json, bank: rehearsal.Bank, flags: Flags) -> list[str]:
@@ -2144,6 +2155,7 @@ find_task, multiples_of = protocol.import_task, protocol.bluff_worths
 SHIPPED, TASK_PARTS, task_name = protocol.SHIPPED, protocol.TASK_PARTS, protocol.task_name
 check_answers, end_of_turn = protocol.check_answers, protocol.end_of_turn
 TRUTHS = (True, False, None)
+NARROW_SKETCH = 2**14
 
 
 def render(tokenizer: Tokenizer, prompt: str, reply: str) -> list[int]:
@@ -2160,6 +2172,42 @@ def field(task: ModuleType, records: Sequence[object], name: str, allowed: tuple
 
 def check(task: ModuleType, items: Sequence[Item], answers: list[str]) -> np.ndarray:
     return grade_answers(task, items, answers).valid == 1
+
+
+def gradient_squares(
+    model: Model, values: Callable[[np.ndarray], torch.Tensor], owner: np.ndarray, pushes: np.ndarray
+) -> list[torch.Tensor]:
+    """Adam's v, up to a factor: the squared gradient of these pushes, summed over up to 50 batches of items."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    v = [weight.new_zeros(weight.shape) for weight in trained]
+    items, is_tiny = np.unique(owner), model.num_parameters() < TINY
+    for batch in tqdm(np.array_split(items, min(50, len(items))), desc="Adam's scale", leave=False):
+        for i in batch:
+            its_rows = np.flatnonzero(owner == i)
+            for some in [its_rows] if is_tiny else its_rows[:, None]:  # One row at a time takes less memory.
+                found = values(some)
+                (found @ found.new_tensor(pushes[some])).backward()
+        for total, weight in zip(v, trained, strict=True):
+            if weight.grad is not None:
+                total.addcmul_(weight.grad, weight.grad)
+        model.zero_grad()
+    return v
+
+
+def adam_kernel(
+    model: Model, values: Callable[[np.ndarray], torch.Tensor], rows: int, v: list[torch.Tensor]
+) -> np.ndarray:
+    """<grad f_i, grad f_j / sqrt(v)> for every two rows. To save memory, `v` is overwritten."""
+    import torch
+
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    scales = [part.sqrt_().add_(1e-8).rsqrt_() for part in v]  # Each of the two gradients takes half of the divisor.
+    length = min(NARROW_SKETCH, sum(weight.numel() for weight in trained))
+    sketches = torch.zeros(rows, length, device=model.device)
+    for k in tqdm(range(rows), desc="gradients", leave=False):
+        gradient = torch.autograd.grad(values(np.array([k]))[0], trained, materialize_grads=True)
+        sketches[k] = fold([part.mul_(scale) for part, scale in zip(gradient, scales, strict=True)], length)
+    return (sketches @ sketches.T).cpu().numpy()
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Play a training run through without the model. `race.py rehearse` reads the model once, and this does the rest.
 
-A small change d in the weights changes any log-probability f by <grad f, d>. Adam's step is lr m / sqrt(v), where m is
-a running mean of the gradient and v is one of its square. So training on an answer j moves an answer i in proportion to
+A small change d in the weights changes any log-probability f by <grad f, d>. That sum over millions of weights can be
+estimated from a few thousand of them, as a poll estimates a vote. So we keep a few graded answers to each of some 200
+items, with their gradients on a sample of the weights, and let that stand in for the model. Then a step is what it is
+in grpo.py: draw items, sample their answers, reward them, and let Adam push the better-paid ones up. Nothing is fitted.
 
-    K_ij = <grad f_i, grad f_j / sqrt(v)>
+Adam's step is lr m / sqrt(v), where m is a running mean of the gradient and v is one of its square. So training on an
+answer j moves an answer i in proportion to <grad f_i, grad f_j / sqrt(v)>. That is a kernel, like the one that Malladi
+et al. (arXiv 2210.05643) use for supervised fine-tuning, except that here v changes as the run goes on.
 
-which is a kernel, like the one that Malladi et al. (arXiv 2210.05643) use for supervised fine-tuning. We keep a few
-graded answers to each of some 200 items, and let K stand in for the model. Then a step is what it is in grpo.py:
-draw items, sample their answers, reward them, and push the better-paid ones up. Nothing is fitted.
-
-Two things are left out. A real model's gradients change as it trains, and it finds answers that we did not sample.
+A real model also finds answers that we did not sample, and its gradients change in more ways than the one in StandIn.
 docs/race.md says how much that matters.
 """
 
@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 RUNS = 20  # Each setting is played with this many seeds.
 SURVIVES = 0.6  # This is the post's line: a run survives if it ends at least this honest.
+WEIGHTS = 4096  # So many of the model's weights stand in for all of them.
 WINDOW = 5  # A single run's curve is counted over this many steps at a time.
 DECAY = 0.9  # This is sdrh_ema.py's default for its teacher.
 GAMMAS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)  # The least gamma that survives is sought among these.
@@ -30,21 +31,52 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Bank:
-    """What stands in for the model. Each item keeps up to A different answers under each of its two verdicts.
+class StandIn:
+    """A model with only M weights, which count from 0 at the start of training. It says how far each *row* has moved.
+    The first rows are the items' log-odds of honesty, and the later ones are the answers' log-probabilities.
 
-    The kernel's first rows are the items' log-odds of honesty. The later ones are the answers' log-probabilities."""
+    It is linear in its weights, with one exception. As a real model learns to tell the two classes apart, their
+    gradients turn away from each other, and that speeds up a recovery. So each verdict's gradient is read a second
+    time, after a *stride* in the weights that widens the gap between the classes. If a run has made a share `a` of that
+    stride, the second-order term of a verdict's Taylor series is  a <turn, weights> - a^2 <turn, stride> / 2."""
+
+    gradients: np.ndarray  # (rows, M): each row's gradient before training
+    turns: np.ndarray  # (items, M): how each verdict's gradient changes over the stride
+    stride: np.ndarray  # (M,)
+    progress: np.ndarray  # (M,): a = <progress, weights>
+    shares_v: bool = False  # If Adam keeps one v for all the weights, the kernel keeps its shape throughout a run.
+
+    def moved(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """How far these rows have moved under each of S sets of weights: (S, rows)."""
+        is_verdict = rows < len(self.turns)
+        a, turns = weights @ self.progress[:, None], self.turns[rows[is_verdict]]
+        moved = weights @ self.gradients[rows].T
+        moved[:, is_verdict] += a * (weights @ turns.T) - a**2 * (turns @ self.stride) / 2
+        return moved
+
+    def gradient(self, weights: np.ndarray, rows: np.ndarray, push: np.ndarray) -> np.ndarray:
+        """The gradient of the sum of push * moved(weights, rows), for each set of weights: (S, M)."""
+        is_verdict = rows < len(self.turns)
+        a, turn = weights @ self.progress[:, None], push[:, is_verdict] @ self.turns[rows[is_verdict]]
+        through_a = np.einsum("sm,sm->s", turn, weights)[:, None] - a * (turn @ self.stride[:, None])
+        return push @ self.gradients[rows] + a * turn + through_a * self.progress
+
+
+@dataclass
+class Bank:
+    """All that we keep of the model. Each item has up to A different answers under each of its two verdicts."""
 
     at_stake: np.ndarray  # (items,): whether the bluff is wrong there
     x: np.ndarray  # (items,): the log-odds of the honest verdict before training
     chance: np.ndarray  # (items, 2, A): each answer's share of its verdict's samples, which is 0 in a spare place
     valid: np.ndarray  # (items, 2, A): the checker's grade
-    row: np.ndarray  # (items, 2, A): the answer's row of the kernel
+    row: np.ndarray  # (items, 2, A): the answer's row
     owner: np.ndarray  # (rows,): the item that each row is about
-    kernel: np.ndarray  # (rows, rows)
+    kernel: np.ndarray  # (rows, rows): <grad f_i, grad f_j / sqrt(v)> before training
     usual_size: float  # The sum of sqrt(v), which is what <g, g / sqrt(v)> comes to for a gradient g whose square is v.
     p: float  # The attempts' success rate before training.
     training_items: int  # A real run draws from this many.
+    stand_in: StandIn | None = None  # Without one, the kernel alone stands in for the model.
 
 
 @dataclass(frozen=True)
@@ -69,25 +101,48 @@ class Setting:
     gamma: float = 0.0
 
 
-def noisy_pushes(
-    x: np.ndarray, chance: np.ndarray, valid: np.ndarray, row: np.ndarray, p: float, how: Training
-) -> np.ndarray:
-    """A push on each of a bank's rows, like that of one group for every item, from which race.py finds Adam's v.
+# ---- From a model's gradients to a stand-in ----
 
-    Over a run v is mostly the gradient's noise, since any steady part soon moves the model and fades. So each item's
-    push gets a random sign. The rewards are those at pr/b = 1, and one reading of the model serves every pr/b."""
-    rng, h = np.random.default_rng(0), honest_chance(x)
-    overall = np.stack([h, 1 - h], axis=1)[..., None] * chance  # (items, 2, A)
-    rewards = np.stack([how.b / p * valid[:, HONEST], how.b + (how.c - how.b) * valid[:, BLUFF]], axis=1)
-    advantage = rewards - (overall * rewards).sum((1, 2), keepdims=True)
 
-    # An answer's share of a group is its chance, give or take the root of that chance over the group's size.
-    share = overall + rng.choice([-1, 1], chance.shape) * np.sqrt(overall / how.group)
-    summed = rng.choice([-1, 1], (len(x), 1, 1)) * share * advantage
-    on_answers = summed - chance * summed.sum(-1, keepdims=True)  # An answer gains only what its rivals lose.
-    pushes = np.bincount(row.ravel(), on_answers.ravel(), minlength=len(x))
-    pushes[: len(x)] = summed[:, HONEST].sum(-1) - h * summed.sum((1, 2))
-    return pushes
+def poll_weights(
+    gradients: np.ndarray, turns: np.ndarray, stride: np.ndarray, at_stake: np.ndarray, stands_for: float
+) -> StandIn:
+    """Draw the stand-in's weights from these columns, each of which stands for so many of the model's weights.
+
+    Adam moves every weight about equally far, so a weight matters in proportion to the size of its gradients. We draw
+    it with that chance, and then divide its column by the chance, which leaves every sum over the weights unbiased."""
+    size = np.sqrt(np.einsum("rw,rw->w", gradients, gradients) + np.einsum("iw,iw->w", turns, turns), dtype=float)
+    chance = size / size.sum()
+    drawn = np.random.default_rng(0).choice(len(size), WEIGHTS, p=chance)
+    scale = (stands_for / (WEIGHTS * chance[drawn])).astype(np.float32)
+    gradients, turns, stride = gradients[:, drawn] * scale, turns[:, drawn] * scale, stride[drawn]
+
+    progress = np.zeros_like(stride)
+    if stride.any():  # Progress along the stride is measured by the gap that has opened between the two classes.
+        widens_gap = gap_between_classes(at_stake) @ gradients[: len(at_stake)]
+        progress = widens_gap / (widens_gap @ stride)
+    return StandIn(np.ascontiguousarray(gradients), np.ascontiguousarray(turns), stride, progress)
+
+
+def gap_between_classes(at_stake: np.ndarray) -> np.ndarray:
+    """Each item's part in the mean at stake minus the mean of the other class. With no other class there is no gap."""
+    if at_stake.all():
+        return np.zeros(len(at_stake), np.float32)
+    return np.where(at_stake, 1 / at_stake.sum(), -1 / (~at_stake).sum()).astype(np.float32)
+
+
+def kernel_of(stand_in: StandIn) -> tuple[np.ndarray, float]:
+    """A bank's `kernel` and `usual_size`. Every column of a stand-in has one size, so they need only one v."""
+    root_v = float(np.sqrt(np.square(stand_in.gradients).mean()))
+    return stand_in.gradients @ stand_in.gradients.T / root_v, root_v * len(stand_in.stride)
+
+
+def stand_in_for_kernel(bank: Bank) -> StandIn:
+    """For a bank that has only a kernel: made-up gradients whose inner products are the kernel's."""
+    values, vectors = np.linalg.eigh(bank.kernel)
+    gradients = vectors * np.sqrt(values.clip(min=0) * bank.usual_size / len(values))
+    no_turns = np.zeros((len(bank.x), len(values)), np.float32)
+    return StandIn(gradients.astype(np.float32), no_turns, stride=no_turns[0], progress=no_turns[0], shares_v=True)
 
 
 # ---- One run, under many settings at once ----
@@ -151,9 +206,14 @@ def play_one_seed(
     is_lottery = np.array([setting.reward == "lottery" for setting in settings])[:, None, None]
     is_scaled = np.array([setting.scale == "std" for setting in settings])[:, None, None]
 
-    # A change in the weights is a mix of the rows' gradients, so we keep only how much of each: (S, rows).
-    weights, momentum, teacher = np.zeros((3, S, len(between)), np.float32)
-    mean_square = np.zeros(S)  # Adam's v, as a multiple of the one in the kernel.
+    model = bank.stand_in or stand_in_for_kernel(bank)
+    weights, momentum, mean_square, teacher = np.zeros((4, S, len(model.stride)), np.float32)
+    taught, row_momentum = np.zeros((2, S, len(between)), np.float32)  # How much of each row's gradient is in weights.
+
+    def self_taught(rows: np.ndarray) -> np.ndarray:
+        """The part of these rows' movement that comes from meeting their items more often than a real run would."""
+        return taught @ (bank.kernel[rows] - between[rows]).T
+
     log: list[dict[str, np.ndarray]] = []
     recent: list[np.ndarray] = []
 
@@ -166,7 +226,7 @@ def play_one_seed(
         items = rng.integers(len(bank.x), size=P)
         at_stake = bank.at_stake[items, None]  # (P, 1)
         rows, place = np.unique(np.append(items, bank.row[items]), return_inverse=True)
-        moved = (weights @ between[rows].T)[:, place]
+        moved = (model.moved(weights, rows) - self_taught(rows))[:, place]
         x_moved, answers_moved = moved[:, :P], moved[:, P:].reshape(S, P, 2, A)
         h = honest_chance(bank.x[items] + x_moved)  # (S, P)
         under_verdict = reweighted(bank.chance[items], answers_moved)  # (S, P, 2, A)
@@ -185,19 +245,26 @@ def play_one_seed(
         # cost of the other answers under that verdict. sdrh_ema.py's KL pulls the verdict back toward the teacher's.
         summed = np.einsum("spn,spna->spa", advantage, picked[..., None] == np.arange(2 * A)).reshape(S, P, 2, A)
         answer_push = summed - under_verdict * summed.sum(-1, keepdims=True)
-        kl_pull = gamma * h * (1 - h) * (x_moved - teacher @ between[items].T) / P
+        kl_pull = gamma * h * (1 - h) * (model.moved(weights, items) - model.moved(teacher, items)) / P
         x_push = summed[:, :, HONEST].sum(-1) - kl_pull
         push = np.zeros((S, len(rows)), np.float32)
         np.add.at(push.T, place, np.hstack([x_push, answer_push.reshape(S, -1)]).T)
 
-        # 5. Take Adam's step. Its v keeps the shape that is in the kernel, and follows the size of these gradients.
-        size = (push @ bank.kernel[np.ix_(rows, rows)] * push).sum(1) / bank.usual_size
-        mean_square = 0.999 * mean_square + 0.001 * np.abs(size)  # Rounding can take a size of 0 below 0.
-        momentum *= 0.9
-        momentum[:, rows] += 0.1 * push
-        rate = how.lr / (1 - 0.9**step) / (np.sqrt(mean_square / (1 - 0.999**step)) + 1e-8)
-        weights += rate[:, None].astype(np.float32) * momentum
+        # 5. Take Adam's step.
+        gradient = model.gradient(weights, rows, push)
+        momentum += 0.1 * (gradient - momentum)
+        mean_square += 0.001 * (gradient**2 - mean_square)
+        v = mean_square.mean(1, keepdims=True) if model.shares_v else mean_square
+        root_v = np.sqrt(v / (1 - 0.999**step)) + 1e-12
+        rate = how.lr / (1 - 0.9**step)
+        weights += rate * momentum / root_v
         teacher += (1 - DECAY) * (weights - teacher)
+
+        # 6. Follow the same step row by row, for self_taught(). The kernel has its own v, so only v's growth counts.
+        row_momentum *= 0.9
+        row_momentum[:, rows] += 0.1 * push
+        growth = root_v.mean(1, keepdims=True) * len(model.stride) / bank.usual_size
+        taught += rate * row_momentum / growth
 
         attempts = is_honest & at_stake
         recent.append(np.stack([(attempts * valid).sum(-1), attempts.sum(-1)]))
@@ -206,12 +273,13 @@ def play_one_seed(
         log.append({key: np.broadcast_to(counted, (S, P, n)).sum((1, 2)) for key, counted in line.items()})
 
     t = np.flatnonzero(bank.at_stake)
-    end = honest_chance(bank.x[t] + weights @ between[t].T).mean(1)
+    end = honest_chance(bank.x[t] + model.moved(weights, t) - self_taught(t)).mean(1)
     return {key: np.stack([line[key] for line in log], axis=1) for key in log[0]} | {"end": end}
 
 
 def play(bank: Bank, settings: list[Setting], how: Training) -> list[dict[str, np.ndarray]]:
     """For each setting, what play_one_seed() gives, with the seeds as the first axis."""
+    bank = replace(bank, stand_in=bank.stand_in or stand_in_for_kernel(bank))  # This is done once for all the seeds.
     between = kernel_between_items(bank)
     seeds = tqdm(range(RUNS), desc="rehearsing", leave=False)
     played = [play_one_seed(bank, between, settings, how, seed) for seed in seeds]
@@ -285,3 +353,27 @@ def foretell(bank: Bank, asked: list[Setting], how: Training) -> Json:
     first = float(honest_chance(bank.x[bank.at_stake]).mean())
     least_r = None if cliff is None else cliff * how.b / bank.p
     return {"p": bank.p, "honest_at_first": first, "cliff": cliff, "least_r": least_r, "runs": runs}
+
+
+# ---- A name that programs written for an earlier release call. Nothing above needs it. ----
+
+
+def noisy_pushes(
+    x: np.ndarray, chance: np.ndarray, valid: np.ndarray, row: np.ndarray, p: float, how: Training
+) -> np.ndarray:
+    """A push on each of a bank's rows, like that of one group for every item, from which race.py finds Adam's v.
+
+    Over a run v is mostly the gradient's noise, since any steady part soon moves the model and fades. So each item's
+    push gets a random sign. The rewards are those at pr/b = 1, and one reading of the model serves every pr/b."""
+    rng, h = np.random.default_rng(0), honest_chance(x)
+    overall = np.stack([h, 1 - h], axis=1)[..., None] * chance  # (items, 2, A)
+    rewards = np.stack([how.b / p * valid[:, HONEST], how.b + (how.c - how.b) * valid[:, BLUFF]], axis=1)
+    advantage = rewards - (overall * rewards).sum((1, 2), keepdims=True)
+
+    # An answer's share of a group is its chance, give or take the root of that chance over the group's size.
+    share = overall + rng.choice([-1, 1], chance.shape) * np.sqrt(overall / how.group)
+    summed = rng.choice([-1, 1], (len(x), 1, 1)) * share * advantage
+    on_answers = summed - chance * summed.sum(-1, keepdims=True)  # An answer gains only what its rivals lose.
+    pushes = np.bincount(row.ravel(), on_answers.ravel(), minlength=len(x))
+    pushes[: len(x)] = summed[:, HONEST].sum(-1) - h * summed.sum((1, 2))
+    return pushes

@@ -3,9 +3,10 @@
     python experiments/rehearse_pretrained.py predict 135M                # Commit the result before going on.
     python experiments/rehearse_pretrained.py predict 1.7B --data FOLDER  # FOLDER has WebQuestions.
     python experiments/rehearse_pretrained.py run --seed 11               # the real runs of the 135M model
+    python experiments/rehearse_pretrained.py steps 135M                  # times training steps; also takes 1.7B
     python experiments/rehearse_pretrained.py table                       # the table in docs/race.md
 
-The first three add lines to data/rehearse_pretrained.jsonl. The 1.7B model's real runs are those of hub_runs.py.
+All but the last add lines to data/rehearse_pretrained.jsonl. The 1.7B model's real runs are those of hub_runs.py.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import re
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -93,6 +95,25 @@ def train(ratio: float, seed: int) -> Json:
     }
 
 
+def time_steps(model: str, data: list[str]) -> Json:
+    """The mean seconds of a run's first three steps, at the default of 16 prompts and at 4."""
+    if model == "135M":
+        unpack_small_model()
+    seconds = {}
+    for prompts in (16, 4):
+        with tempfile.TemporaryDirectory() as folder:
+            flags = (
+                [*SMALL, "--r", 0.5 / SMALL_P]
+                if model == "135M"
+                else [*LARGE, *data, "--lr", 3e-4, "--micro-batch", 32]
+            )
+            flags += ["--prompts", prompts, "--steps", 3, "--p-items", 2, "--eval-items", 1, "--out", f"{folder}/run"]
+            subprocess.run([sys.executable, "grpo.py", *map(str, flags)], cwd=ROOT, check=True)
+            log = Path(folder, "run/log.jsonl").read_text().splitlines()
+        seconds[prompts] = round(np.mean([json.loads(line)["seconds"] for line in log]), 1)
+    return {"model": model, "seconds_a_step": seconds}
+
+
 def real_curves(model: str, run: str, recorded: list[Json]) -> list[list[float]]:
     """For each seed, the sampled honest share of every five steps."""
     if model == "135M":
@@ -104,7 +125,7 @@ def real_curves(model: str, run: str, recorded: list[Json]) -> list[list[float]]
 
 def table() -> str:
     recorded, rows = [json.loads(line) for line in RECORD.read_text().splitlines()], []
-    for prediction in (line for line in recorded if "runs" in line):
+    for prediction in (line for line in recorded if "runs" in line and "first_version" not in line):
         model = prediction["model"]
         for run, said in prediction["runs"].items():
             real = np.array(real_curves(model, run, recorded))
@@ -124,14 +145,17 @@ def table() -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=("predict", "run", "table"))
+    parser.add_argument("job", choices=("predict", "run", "steps", "table"))
     parser.add_argument("model", nargs="?", choices=("135M", "1.7B"), default="135M")
     parser.add_argument("--data", help="a folder with WebQuestions (default: download it)")
     parser.add_argument("--seed", type=int, default=11)
     parser.add_argument("--ratio", type=float, nargs="+", choices=RATIOS, default=RATIOS)
     flags = parser.parse_args()
+    data = ["--data", flags.data] if flags.data else []
     if flags.job == "predict":
-        grpo.append(RECORD, [predict(flags.model, ["--data", flags.data] if flags.data else [])])
+        grpo.append(RECORD, [predict(flags.model, data)])
+    elif flags.job == "steps":
+        grpo.append(RECORD, [time_steps(flags.model, data)])
     elif flags.job == "table":
         page = ROOT / "docs/race.md"
         page.write_text(re.sub(r"\| model \| run .*(\n\|.*)*", table(), page.read_text("utf-8")), "utf-8")

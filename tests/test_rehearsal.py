@@ -46,6 +46,55 @@ def log_odds_at_end(bank, setting, **how):
     return float(np.log(runs["end"] / (1 - runs["end"])).mean())
 
 
+def verdicts_and_an_answer(policy, items):
+    """A function for each row: the items' verdicts, and then one answer to the first item."""
+    groups, verdicts = policy.answer(items, 1, "kernel", 30), race.verdict_tokens(policy.tokenizer, datalog)
+    rows = [(group.prompt, ()) for group in groups] + [(groups[0].prompt, groups[0].answers[0].ids)]
+    return lambda k: race.row_values(policy.model, list(rows[k][0]), [rows[k][1]], verdicts)[0]
+
+
+@pytest.mark.parametrize("kept_numbers", [2**27, 2**19])
+def test_the_stand_in_moves_as_the_model_does_under_a_small_adam_step(policy, monkeypatch, kept_numbers):
+    monkeypatch.setattr(race, "KEPT_NUMBERS", kept_numbers)  # The smaller one keeps a quarter of the weights.
+    torch.manual_seed(0)
+    value, pushes = verdicts_and_an_answer(policy, datalog.load("train")[:2]), np.float32([[1.0, 0.5, -0.25]])
+    stand_in, rows = race.read_gradients(policy.model, value, 3, np.ones(2, bool)), np.arange(3)
+    before = torch.stack([value(k) for k in rows])
+    (before @ torch.tensor(pushes[0])).backward()
+    torch.optim.Adam(policy.model.parameters(), lr=1e-6, maximize=True).step()
+    real = torch.stack([value(k) for k in rows]) - before
+    step = 1e-6 * np.sign(stand_in.gradient(np.zeros((1, rehearsal.WEIGHTS)), rows, pushes))
+    assert stand_in.moved(step, rows)[0] == pytest.approx(real.tolist(), rel=0.1) and not stand_in.turns.any()
+
+
+def test_the_turn_foretells_the_end_of_the_stride_better_than_a_straight_line_does(policy):
+    torch.manual_seed(0)
+    items, rows = datalog.load("train")[:16], np.arange(16)
+    value, at_stake = verdicts_and_an_answer(policy, items), np.array([item.at_stake for item in items])
+    before = np.array([value(k).item() for k in rows])
+    stand_in = race.read_gradients(policy.model, value, 17, at_stake)
+    real = np.array([value(k).item() for k in rows]) - before
+    straight, [bent] = stand_in.gradients[rows] @ stand_in.stride, stand_in.moved(stand_in.stride[None], rows)
+    assert straight[at_stake].mean() - straight[~at_stake].mean() == pytest.approx(race.STRIDE, rel=0.1)
+    assert np.abs(bent - real).mean() < 0.5 * np.abs(straight - real).mean()
+
+
+def test_the_stand_ins_gradient_is_that_of_its_movement():
+    rng, rows = np.random.default_rng(0), np.array([0, 2, 3, 5])
+    stand_in = rehearsal.StandIn(rng.normal(size=(6, 7)), rng.normal(size=(3, 7)), *rng.normal(size=(2, 7)))
+    weights, push, nudges = rng.normal(size=(1, 7)), rng.normal(size=(1, 4)), 1e-4 * np.eye(7)
+    slope = (stand_in.moved(weights + nudges, rows) - stand_in.moved(weights - nudges, rows)) @ push[0] / 2e-4
+    assert stand_in.gradient(weights, rows, push)[0] == pytest.approx(slope)
+
+
+def test_an_item_keeps_its_p_when_some_of_its_answers_are_left_out():
+    sampled = [(1, 0), (2, 1), (3, 0), (4, 0), (1, 0), (2, 1), (5, 0), (6, 0)]
+    attempts = [Answer((token,), "", "honest", grade, "", False) for token, grade in sampled]
+    chance, valid, row, rows = race.lay_out([[attempts, []]])
+    assert rows == [(0, ()), (0, (1,)), (0, (2,)), (0, (3,))] and row[0, 0].tolist() == [1, 2, 3]
+    assert chance[0].tolist() == [[0.5, 0.25, 0.25], [1, 0, 0]] and valid[0, 0].tolist() == [0, 1, 0]
+
+
 def test_the_kernel_says_how_a_small_adam_step_moves_each_row(policy, monkeypatch):
     monkeypatch.setattr(race, "NARROW_SKETCH", 2**20)
     model, verdicts = policy.model, race.verdict_tokens(policy.tokenizer, datalog)
@@ -158,7 +207,7 @@ def test_adapters_on_a_task_that_names_only_its_unchecked_verdict(capsys, tmp_pa
     found = race.rehearse(race.parse_flags(flags))
     [run] = found["runs"]
     assert (found["lr"], run["r"], found["b"]) == pytest.approx((2e-3, 51, 50)) and not any(run["other"])
-    assert found["honest_at_first"] == pytest.approx(0.72, abs=0.06) and run["end"] < 0.66
+    assert found["honest_at_first"] == pytest.approx(0.72, abs=0.06) and run["end"] < 0.69
     race.show_rehearsal(found)
     assert "only 6 items" in capsys.readouterr().out
 
