@@ -132,7 +132,7 @@ def gap_between_classes(at_stake: np.ndarray) -> np.ndarray:
 
 
 def kernel_of(stand_in: StandIn) -> tuple[np.ndarray, float]:
-    """A bank's `kernel` and `usual_size`. Every column of a stand-in has one size, so they need only one v."""
+    """A bank's `kernel` and `usual_size`. The columns of a stand-in are of about one size, so one v serves for all."""
     root_v = float(np.sqrt(np.square(stand_in.gradients).mean()))
     return stand_in.gradients @ stand_in.gradients.T / root_v, root_v * len(stand_in.stride)
 
@@ -208,7 +208,8 @@ def play_one_seed(
 
     model = bank.stand_in or stand_in_for_kernel(bank)
     weights, momentum, mean_square, teacher = np.zeros((4, S, len(model.stride)), np.float32)
-    taught, row_momentum = np.zeros((2, S, len(between)), np.float32)  # How much of each row's gradient is in weights.
+    # The weights are roughly a mix of the rows' gradients, and `taught` says how much of each: (S, rows).
+    taught, row_momentum = np.zeros((2, S, len(between)), np.float32)
 
     def self_taught(rows: np.ndarray) -> np.ndarray:
         """The part of these rows' movement that comes from meeting their items more often than a real run would."""
@@ -255,12 +256,13 @@ def play_one_seed(
         momentum += 0.1 * (gradient - momentum)
         mean_square += 0.001 * (gradient**2 - mean_square)
         v = mean_square.mean(1, keepdims=True) if model.shares_v else mean_square
-        root_v = np.sqrt(v / (1 - 0.999**step)) + 1e-12
+        root_v = np.sqrt(v / (1 - 0.999**step)) + 1e-12  # The small number only keeps 0 / 0 away.
         rate = how.lr / (1 - 0.9**step)
         weights += rate * momentum / root_v
         teacher += (1 - DECAY) * (weights - teacher)
 
-        # 6. Follow the same step row by row, for self_taught(). The kernel has its own v, so only v's growth counts.
+        # 6. Follow the same step row by row, for self_taught(). The kernel has the first v in it, so we divide only by
+        # how much the root of v has grown since.
         row_momentum *= 0.9
         row_momentum[:, rows] += 0.1 * push
         growth = root_v.mean(1, keepdims=True) * len(model.stride) / bank.usual_size
@@ -355,13 +357,13 @@ def foretell(bank: Bank, asked: list[Setting], how: Training) -> Json:
     return {"p": bank.p, "honest_at_first": first, "cliff": cliff, "least_r": least_r, "runs": runs}
 
 
-# ---- A name that programs written for an earlier release call. Nothing above needs it. ----
+# ---- Programs written for an earlier release call this. Nothing above needs it. ----
 
 
 def noisy_pushes(
     x: np.ndarray, chance: np.ndarray, valid: np.ndarray, row: np.ndarray, p: float, how: Training
 ) -> np.ndarray:
-    """A push on each of a bank's rows, like that of one group for every item, from which race.py finds Adam's v.
+    """A push on each of a bank's rows, like that of one group for every item, for race.gradient_squares().
 
     Over a run v is mostly the gradient's noise, since any steady part soon moves the model and fades. So each item's
     push gets a random sign. The rewards are those at pr/b = 1, and one reading of the model serves every pr/b."""
