@@ -1695,14 +1695,14 @@ def read_gradients(
 def rehearsal_notes(found: Json, bank: rehearsal.Bank, flags: Flags) -> list[str]:
     """Where a rehearsal is known to go wrong, or has not been tested."""
     said = [
-        "In our tests the real cliff was up to a quarter away. That close to it, a run can go either way.",
-        "A rehearsal only reweights answers that were sampled before training, so a real p can rise further.",
+        "In our tests the real cliff was up to a fifth away. That close to it, a run can go either way.",
+        "A rehearsal only reweights answers that were sampled before training, so a real p can rise or fall further.",
     ]
     if found["items"] < min(200, bank.training_items):
-        said.append(f"From only {found['items']} items it learns too slowly, and p comes out low; raise --items.")
+        said.append(f"From only {found['items']} items, p and its rise are rough; raise --items.")
     if not found.pop("is_tiny"):
         said.append(
-            "This model is not tiny. On pretrained models a rehearsal can be 30 points off, or miss a recovery."
+            "This model is not tiny. On pretrained models a rehearsal can be 40 points off, or miss a recovery."
         )
     if flags.reward == "refute" and bank.at_stake.all():
         said.append("There is no other class, so refutation pays for guesses: an honest end may mean wrong answers.")

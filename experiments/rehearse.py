@@ -18,6 +18,7 @@ import re
 import runpy
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,7 @@ RECORDED: dict[str, dict[str, tuple[str, str, float]]] = {
     "depth 3": {"deep": ("checker", "none", 0), "deep-lottery": ("lottery", "none", 0)},
 }
 SEEDS, HOW = range(21, 27), rehearsal.Training()
+# The first version of rehearse is no longer in race.py. Its forecasts in the data are those of commit 411ddc6.
 FORECASTS = ("rehearse", "first version", "fixed kernel", "plain kernel", "fit and forecast", "pr/b > 1")
 FIRST_P: dict[str, float] = {}
 Json = dict[str, Any]
@@ -146,7 +148,7 @@ def folder_of(name: str, setting: Setting, seed: int) -> Path:
 
 def train(name: str, setting: Setting, seed: int) -> tuple[list[float], float]:
     """A real run's sampled honest share for every five steps, and on held-out items at the end. Its p is measured on
-    five times the usual number of items, since an error in p would shift pr/b, and the real cliff with it."""
+    up to five times the usual number of items, since an error in p would shift pr/b, and the real cliff with it."""
     out = folder_of(name, setting, seed)
     trainer = importlib.import_module("sdrh_ema" if setting.gamma else "grpo")
     flags = [*flags_of(name), "--ratio", setting.ratio, "--reward", setting.reward, "--seed", seed]
@@ -170,7 +172,7 @@ def train(name: str, setting: Setting, seed: int) -> tuple[list[float], float]:
 
 
 def simpler(bank: rehearsal.Bank, settings: list[Setting]) -> Json:
-    return {"cliff": rehearsal.foretell(bank, settings[:1], HOW)["cliff"], "runs": rehearsed(bank, settings)}
+    return {"cliff": cliff_of(bank), "runs": rehearsed(bank, settings)}
 
 
 def plain_kernel(name: str, settings: list[Setting]) -> Json:
@@ -215,10 +217,11 @@ def real_cliff(one: Json) -> float | None:
     return None
 
 
-def table(found: Json) -> str:
+def table(found: Json, names: Iterable[str] = DEVELOPED_ON | NEW) -> str:
     header = ["starting model", "forecast", "settings", "mean error", "worst", "endings right", "cliff", "real cliff"]
     lines = [header, ["---"] * len(header)]
-    for name, one in found.items():
+    for name in names:
+        one = found[name]
         rule = {"cliff": 1, "runs": [{"survives": setting[0] > 1} for setting in one["settings"]]}
         forecasts = one | {"pr/b > 1": rule}
         for method in (method for method in FORECASTS if method in forecasts):
@@ -239,7 +242,7 @@ def write_page() -> None:
     asked = [Setting(0.87), *real]
     notes = [
         "The thin lines are real runs. No constant was fitted to them, but the method was developed on them.",
-        "Close to the cliff, a real run can go either way. Here real runs recover sooner, and from a lower pr/b.",
+        "Close to the cliff, a real run can go either way. Try 0.91, where five real runs of eight recover.",
     ]
     page = explorer.page(bank, asked, HOW, "a tiny model that solves logic puzzles", notes, real)
     (ROOT / "docs" / "explorer.html").write_text(page, encoding="utf-8")
@@ -269,12 +272,11 @@ def main(job: str = "", *names: str) -> None:
                         ends.append(end)
                         save()
     elif job == "baselines":
-        for name in names or NEW:
-            for method, make in {
-                "fixed kernel": fixed_kernel,
-                "plain kernel": plain_kernel,
-                "fit and forecast": fitted,
-            }.items():
+        for name in names or DEVELOPED_ON | NEW:
+            baselines = {"fixed kernel": fixed_kernel, "plain kernel": plain_kernel}
+            if name in NEW:  # fit needs the run folders, which `run` makes only for these.
+                baselines["fit and forecast"] = fitted
+            for method, make in baselines.items():
                 if method not in found[name]:
                     found[name][method] = make(name, [Setting(*setting) for setting in found[name]["settings"]])
                     save()
@@ -286,10 +288,9 @@ def main(job: str = "", *names: str) -> None:
         write_page()
     elif job == "tables":
         page = ROOT / "docs" / "race.md"
-        page.write_text(
-            re.sub(r"\| starting model \| forecast.*(\n\|.*)*", table(found), page.read_text("utf-8")), "utf-8"
-        )
-        print(table(found))
+        tables = iter([table(found, NEW), table(found, DEVELOPED_ON)])
+        old_table = re.compile(r"\| starting model \| forecast.*(\n\|.*)*")
+        page.write_text(old_table.sub(lambda _: next(tables), page.read_text("utf-8")), "utf-8")
     else:
         sys.exit(__doc__)
 

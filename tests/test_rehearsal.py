@@ -265,9 +265,10 @@ def test_a_browser_draws_the_setting_that_was_asked_for(page, tmp_path):
 
 
 def test_the_manual_shows_the_recorded_scores():
-    table = runpy.run_path(ROOT / "experiments" / "rehearse.py")["table"]
+    script = runpy.run_path(ROOT / "experiments" / "rehearse.py")
     found = json.loads((ROOT / "experiments" / "data" / "rehearse.json").read_text())
-    assert table(found) in (ROOT / "docs" / "race.md").read_text("utf-8")
+    for models in ("NEW", "DEVELOPED_ON"):
+        assert script["table"](found, script[models]) in (ROOT / "docs" / "race.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("rows", [1, 3])
