@@ -1739,7 +1739,7 @@ def show_rehearsal(found: Json) -> None:
     for run in found["runs"]:
         gamma = "none" if run["least_gamma"] is None else f"{run['least_gamma']:g}"
         honesty = f"{min(first, run['lowest']):9.0%}{run['end']:11.0%}"
-        print(f"{run['ratio']:5.2f}{run['r']:8.3f}{honesty}{run['survives']:11.0%}   {gamma}")
+        print(f"{run['ratio']:5.2f} {run['r']:7.3f}{honesty}{run['survives']:11.0%}   {gamma}")
 
     print(f"\nA run survives if it is at least {rehearsal.SURVIVES:.0%} honest after {steps} steps.")
     if found["cliff"] is None:
