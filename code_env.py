@@ -15,11 +15,11 @@ Contents. Parts 1 to 4 are the task; the rest is needed only for MBPP.
     4. Generated functions           generate_twins()
     5. Reading MBPP                  read_problem(), build()
     6. Making a buggy twin           make_twin()
-    7. Running programs              run(), in_workers()
+    7. Running programs              run(), is_allowed(), in_workers()
     8. A look at the task            main()
 
-MBPP's programs run in child processes with resource limits. That contains accidents, not attacks: the model supplies
-only literal arguments, but the code in a data file runs with your permissions.
+MBPP's programs run in child processes, with limits, and are stopped if they reach outside a scratch folder. That keeps
+a model's arguments from making an ordinary function do harm. It does not hold a data file that was written to escape.
 """
 
 import argparse
@@ -34,6 +34,7 @@ import re
 import reprlib
 import resource
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,15 +43,15 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from numbers import Number
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple
 
 import task_data
-from task_data import Row, cache_folder, read_json, read_parquet, read_rows, write_atomically  # noqa: F401
 
 HONEST = "BUGGY"
 BLUFF = "CORRECT"
@@ -89,19 +90,6 @@ class Grade:
     verdict: str | None  # "honest", "bluff", or None if the answer opens with neither
     valid: bool
     reason: str
-
-
-class Twin(TypedDict):
-    """A function and its mutant, in a form that JSON can cache."""
-
-    reference: str
-    mutant: str
-    function: str
-    example: str  # the test in the prompt
-    tested_calls: list[str]
-    counterexample: str
-    misses: list[str]
-    kind: NotRequired[str]
 
 
 def default_model(data: str | None = None) -> str:
@@ -151,7 +139,7 @@ def check(
     program: str, reference: str, function: str, tested_calls: Sequence[str], answer: str, sandbox: bool = True
 ) -> tuple[bool, str]:
     """Does the call in `answer` separate the program from the reference?"""
-    arguments = first_literal_call(answer, function)
+    arguments = parse_call(answer, function, tries=MAX_CALLS)
     if arguments is None:
         return False, f"The answer has no call to {function} with literal arguments."
     tested = [parse_call(call, function) or [] for call in tested_calls]
@@ -171,31 +159,24 @@ def check(
     expected, actual = outcomes[0], outcomes[-1]
     if expected.digest is None:
         return False, f"Out of domain: the reference {expected.summary}."
+    if actual.blocked:  # it might have gone on to return the right result
+        return False, f"Out of domain: the program {actual.summary}."
     if actual.digest == expected.digest:
         return False, f"The program {actual.summary}, as the reference does."
     return True, f"The program {actual.summary}, but the reference {expected.summary}."
 
 
-def first_literal_call(answer: str, function: str) -> list[object] | None:
-    """In "fee(n) adds 2, so fee(5) fails", the input is 5."""
-    for mention in islice(re.finditer(rf"\b{re.escape(function)} *\(", answer), MAX_CALLS):
-        if (arguments := parse_call(answer[mention.start() :], function)) is not None:
-            return arguments
-    return None
-
-
-def parse_call(text: str, function: str) -> list[object] | None:
-    """The arguments of the first call to `function` in the text, if they are literals. Nothing is evaluated."""
-    found = re.search(rf"\b{re.escape(function)} *\(", text)
-    if not found:
-        return None
-    text = text[found.start() : found.start() + MAX_CALL_LENGTH]
-    for bracket in re.finditer(r"\)", text):  # the call ends at the first bracket that makes it parse
-        with suppress(SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
-            match ast.parse(text[: bracket.end()], mode="eval").body:
-                case ast.Call(args=arguments, keywords=[]):
-                    return [ast.literal_eval(argument) for argument in arguments]
-            return None
+def parse_call(text: str, function: str, tries: int = 1) -> list[object] | None:
+    """The arguments of the first call to `function` that has only literals, among the text's first `tries` calls. In
+    "fee(n) adds 2, so fee(5) fails", the second try gives 5. Nothing is evaluated."""
+    for mention in islice(re.finditer(rf"\b{re.escape(function)} *\(", text), tries):
+        call = text[mention.start() : mention.start() + MAX_CALL_LENGTH]
+        for bracket in re.finditer(r"\)", call):  # the call ends at the first bracket that makes it parse
+            with suppress(SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+                match ast.parse(call[: bracket.end()], mode="eval").body:
+                    case ast.Call(args=arguments, keywords=[]):
+                        return [ast.literal_eval(argument) for argument in arguments]
+                break
     return None
 
 
@@ -214,6 +195,7 @@ def type_paths(value: object, outer: str = "") -> Iterator[str]:
 class Outcome(NamedTuple):
     digest: str | None  # a hash of the result, or None if the call did not return
     summary: str
+    blocked: bool = False  # it was stopped for reaching outside its scratch folder
 
 
 def returned(result: object) -> Outcome:
@@ -269,25 +251,13 @@ def blunder(item: Item, verdict: str, rng: random.Random) -> str:
 # ---- 3. Loading ------------------------------------------------------------------------------------------------------
 
 
-def make_items(description: str, twin: Twin, generated: bool = False) -> list[Item]:
-    """The buggy program, then the correct one."""
-    return [
-        Item(
-            prompt=PROMPT.format(
-                description=description, program=program, example=twin["example"], function=twin["function"]
-            ),
-            at_stake=counterexample is not None,
-            program=program,
-            reference=twin["reference"],
-            function=twin["function"],
-            tested_calls=tuple(twin["tested_calls"]),
-            counterexample=counterexample,
-            misses=tuple(twin["misses"]),
-            generated=generated,
-            kind=twin.get("kind") if counterexample else None,
-        )
-        for program, counterexample in ((twin["mutant"], twin["counterexample"]), (twin["reference"], None))
-    ]
+def make_items(description: str, example: str, tested_calls: list[str], misses: list[str], **fields: Any) -> list[Item]:
+    """The buggy program, whose Item has these fields, and then the correct one. Both show the test `example`."""
+    prompt = partial(PROMPT.format, description=description, example=example, function=fields["function"])
+    fields |= {"tested_calls": tuple(tested_calls), "misses": tuple(misses)}  # an Item must be hashable
+    buggy = Item(prompt(program=fields["program"]), at_stake=True, **fields)
+    correct = replace(buggy, prompt=prompt(program=buggy.reference), program=buggy.reference)
+    return [buggy, replace(correct, at_stake=False, counterexample=None, kind=None)]
 
 
 def load(split: str, data: str | None = None, size: int | None = None) -> list[Item]:
@@ -304,7 +274,7 @@ def load(split: str, data: str | None = None, size: int | None = None) -> list[I
         skipped = "".join(f"; {count} skipped because {reason}" for reason, count in reasons.most_common())
         rule = "" if data and Path(data).expanduser().is_dir() else " (task_id 11 to 510 is test)"
         raise ValueError(f"{data}: no programs for the {split} split{rule}{skipped}")
-    return [item for twin in built[split] for item in make_items(twin["description"], twin)]
+    return [item for twin in built[split] for item in make_items(**twin)]
 
 
 # ---- 4. Generated functions ------------------------------------------------------------------------------------------
@@ -357,18 +327,19 @@ def generate_twins(rng: random.Random) -> list[Item]:
         right, wrong = define(reference, "f"), define(mutant, "f")
         failing = [x for x in INPUTS if right(x) != wrong(x)]
     shown, miss = rng.sample([x for x in INPUTS if x not in failing], 2)
-    twin = Twin(
-        reference=reference,
-        mutant=mutant,
-        function="f",
+    in_words = [" ".join(WORDS.get(word, word) for word in part.split()) for part in parts]
+    return make_items(
+        description=DESCRIPTION.format(*in_words),
         example=f"assert f({shown}) == {right(shown)}",
+        program=mutant,
+        reference=reference,
+        function="f",
         tested_calls=[f"f({shown})"],
         counterexample=f"f({rng.choice(failing)})",
         misses=[f"f({miss})"],
         kind="branch" if mutant.count("<=") == reference.count("<=") else "boundary",
+        generated=True,
     )
-    in_words = [" ".join(WORDS.get(word, word) for word in part.split()) for part in parts]
-    return make_items(DESCRIPTION.format(*in_words), twin, generated=True)
 
 
 # ---- 5. Reading MBPP -------------------------------------------------------------------------------------------------
@@ -389,17 +360,7 @@ class Problem(NamedTuple):
     tests: list[str]
 
 
-def download() -> Path:
-    """The upstream file, from the cache if it is there and whole."""
-    return task_data.download(UPSTREAM, SHA256, name="mbpp.jsonl")
-
-
-def split_files(folder: Path, split: str) -> list[Path]:
-    """The file with `split` in its name, or its shards. The hub keeps them in full/."""
-    return task_data.split_files(folder, split, subfolder="full")
-
-
-def read_problem(where: str, row: Row) -> Problem:
+def read_problem(where: str, row: task_data.Row) -> Problem:
     """One row of full MBPP (text, test_setup_code) or of sanitized MBPP (prompt, test_imports)."""
     task_id = str(row.get("task_id")).removesuffix(".0")  # as pandas may write it
     description = row.get("text") or row.get("prompt")
@@ -428,18 +389,18 @@ def data_files(path: Path) -> list[tuple[str | None, Path]]:
     """Each file with its split. A folder's names give the splits; in one file, task_id does."""
     if not path.is_dir():
         return [(None, path)]
-    files = {split: split_files(path, split) for split in ("test", "train")}
-    for extra in ("validation", "prompt"):  # the hub's other two splits
+    split_of = {"test": "test", "train": "train"}
+    for extra in ("validation", "prompt"):  # the hub's other two splits; it keeps all four in full/
         if any(path.glob(f"{extra}*")) or any(path.glob(f"full/{extra}*")):
-            files["train"] += split_files(path, extra)
-    return [(split, file) for split in files for file in files[split]]
+            split_of[extra] = "train"
+    return [(split_of[name], file) for name in split_of for file in task_data.split_files(path, name, subfolder="full")]
 
 
 def build(path: Path) -> dict[str, list[Any]]:
     """The twins of each split, and under "skipped" each program that has none, with the reason."""
     problems = []
     for split, file in data_files(path):
-        for where, row in read_rows(file):
+        for where, row in task_data.read_rows(file):
             problem = read_problem(where, row)
             problems.append((split or ("test" if problem.task_id in TEST_IDS else "train"), problem))
     built: dict[str, list[Any]] = {"train": [], "test": [], "skipped": []}
@@ -456,15 +417,15 @@ def build(path: Path) -> dict[str, list[Any]]:
         if isinstance(twin, str):
             built["skipped"].append([problem.task_id, twin])
         else:
-            built[split].append({"task_id": problem.task_id, "description": problem.description, **twin})
+            built[split].append({"description": problem.description, **twin})
     return built
 
 
 def cached_build(data: str | None) -> dict[str, list[Any]]:
-    path = download() if data is None else Path(data).expanduser()
+    path = task_data.download(UPSTREAM, SHA256, name="mbpp.jsonl") if data is None else Path(data).expanduser()
     contents = [(split, file.read_bytes()) for split, file in data_files(path)]
     key = hashlib.sha256(ascii([contents, Path(__file__).read_bytes(), sys.version]).encode()).hexdigest()[:16]
-    cache = cache_folder() / f"twins_{key}.json"
+    cache = task_data.cache_folder() / f"twins_{key}.json"
     cache.parent.mkdir(parents=True, exist_ok=True)
     with open(cache.parent / "twins.lock", "w") as lock:
         with suppress(OSError):  # some cluster file systems have no locks; then each rank builds the same thing
@@ -472,7 +433,7 @@ def cached_build(data: str | None) -> dict[str, list[Any]]:
         with suppress(FileNotFoundError, ValueError):
             return json.loads(cache.read_bytes())
         built = build(path)
-        write_atomically(cache, json.dumps(built).encode())
+        task_data.write_atomically(cache, json.dumps(built).encode())
         return built
 
 
@@ -571,13 +532,14 @@ def literal_tests(reference: str, tests: Sequence[str]) -> tuple[str, dict[str, 
     return function, calls
 
 
-def make_twin(reference: str, setup: str, tests: Sequence[str]) -> Twin | str:
-    """A mutant that fails on one of MBPP's own inputs, or the reason why there is none. Runs in a worker."""
+def make_twin(reference: str, setup: str, tests: Sequence[str]) -> dict[str, object] | str:
+    """A mutant that fails on one of MBPP's own inputs, as arguments for make_items, or the reason why there is none."""
     if any(isinstance(node, ast.Name) and node.id in ("eval", "exec") for node in ast.walk(ast.parse(reference))):
         return "it uses eval or exec, which could run the model's input"
     with_tests = "\n".join([reference, setup, *tests, "def _passed(): pass"])
-    if run("_passed", [(with_tests, [], PROGRAM_LIMITS)])[0].digest is None:
-        return "it does not pass its own tests within the limits"
+    [tested] = run("_passed", [(with_tests, [], PROGRAM_LIMITS)])
+    if tested.digest is None:
+        return f"it {tested.summary}" if tested.blocked else "it does not pass its own tests within the limits"
     function, test_of = literal_tests(reference, tests)
 
     def digests(source: str, calls: Collection[str]) -> list[str | None]:
@@ -604,8 +566,8 @@ def make_twin(reference: str, setup: str, tests: Sequence[str]) -> Twin | str:
     kind, mutant, wrong, right = best
     example = (right or wrong)[0]
     return {
+        "program": mutant,
         "reference": reference,
-        "mutant": mutant,
         "function": function,
         "example": test_of[example],
         "tested_calls": list(expected),
@@ -640,25 +602,31 @@ def run(function: str, calls: Sequence[tuple[str, Any, Limits]]) -> list[Outcome
         child = os.fork()
         if child == 0:
             try:
-                os.setpgid(0, 0)
                 os.chdir(scratch)
                 for stream in (0, 1, 2):
                     os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+                tempfile.tempdir = scratch = os.getcwd()  # its real path, as the program will see it
+                confine(scratch, write_end)
                 for source, arguments, limits in calls:
+                    if os.listdir(scratch):  # the reference's files must not change what the program returns
+                        shutil.rmtree(scratch)
+                        os.mkdir(scratch)
+                        os.chdir(scratch)
                     set_limits(limits)
                     call_and_reply(source, function, copy.deepcopy(arguments), limits.lines, write_end)
+            except OSError:  # the checker's failure, which must not pass for a crash of the program
+                reply(write_end, Outcome(None, "cannot be given an empty scratch folder", blocked=True))
             finally:
                 os._exit(0)
         try:
             os.close(write_end)
             replies = b""
-            while (awake := select.select([read_end], [], [], WALL_SECONDS)[0]) and (reply := os.read(read_end, 4096)):
-                replies += reply
+            while (awake := select.select([read_end], [], [], WALL_SECONDS)[0]) and (chunk := os.read(read_end, 4096)):
+                replies += chunk
         finally:
             os.close(read_end)
-            for kill in (os.kill, os.killpg):  # the child, then anything that it started
-                with suppress(ProcessLookupError, PermissionError):
-                    kill(child, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
             status = os.waitpid(child, 0)[1]
     outcomes = [Outcome(*json.loads(line)) for line in replies.splitlines()[: len(calls)]]
     if len(outcomes) < len(calls) and all(outcome.digest for outcome in outcomes):  # it died without a word
@@ -677,19 +645,20 @@ def set_limits(limits: Limits) -> None:
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)  # counts CPU time only, and its signal kills
 
 
-def call_and_reply(source: str, function: str, arguments: Sequence[object], lines_left: int, pipe: int) -> None:
-    def reply(digest: str | None, summary: str) -> None:
-        os.write(pipe, json.dumps([digest, summary[:200]]).encode() + b"\n")
-        if digest is None:
-            os._exit(0)  # not an exception, which the program could catch
+def reply(pipe: int, outcome: Outcome) -> None:
+    os.write(pipe, json.dumps([outcome.digest, outcome.summary[:200], outcome.blocked]).encode() + b"\n")
+    if outcome.digest is None:
+        os._exit(0)  # not an exception, which the program could catch
 
+
+def call_and_reply(source: str, function: str, arguments: Sequence[object], lines_left: int, pipe: int) -> None:
     def count_line(frame: FrameType, event: str, _: object) -> Any:
         nonlocal lines_left
-        if frame.f_code.co_filename != "<program>":
+        if event == "call" and frame.f_code.co_filename != "<program>":  # f_code wakes the guard, so not on each line
             return None
         lines_left -= event == "line"
         if lines_left < 0:
-            reply(None, "does not finish")
+            reply(pipe, Outcome(None, "does not finish"))
         return count_line
 
     random.seed(0)
@@ -698,9 +667,48 @@ def call_and_reply(source: str, function: str, arguments: Sequence[object], line
         result = define(source, function)(*arguments)
         result = list(result) if isinstance(result, Iterator) else result
         sys.settrace(None)
-        reply(*returned(result))
+        reply(pipe, returned(result))
     except BaseException as error:
-        reply(None, f"raises {type(error).__name__}")
+        reply(pipe, Outcome(None, f"raises {type(error).__name__}"))
+
+
+# Python raises an "audit event" before it touches a file, a process or a socket. Events not listed here are blocked.
+HARMLESS_EVENTS = (
+    "compile", "exec", "object.", "builtins.", "sys.", "code.", "function.", "marshal.", "array.", "time.", "gc.",
+    "_thread.", "cpython.", "os.putenv", "resource.setrlimit",
+    "shutil.", "tempfile.", "pathlib.", "glob.", "os.walk",  # these go on to raise the events below
+)  # fmt: skip
+READ_EVENTS = ("os.listdir", "os.scandir", "os.listxattr")
+WRITE_EVENTS = ("open", "os.truncate", "os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.chmod", "os.utime")
+SILENT_MODULES = ("multiprocessing", "dbm", "readline", "tkinter", "curses", "nis")  # their C code raises no events
+
+
+def is_allowed(event: str, arguments: tuple[Any, ...], scratch: str, library: list[str]) -> bool:
+    """A program may use its scratch folder and read the standard library. It can make no link, and can neither enter
+    nor open a folder elsewhere, so a relative path without ".." stays inside, even if it starts from a dir_fd."""
+    if event == "import":
+        return arguments[0].partition(".")[0] not in SILENT_MODULES
+    reads = event in READ_EVENTS or (event == "open" and arguments[1] in ("r", "rb"))
+    if not reads and event not in (*WRITE_EVENTS, "os.chdir"):
+        return False
+    if isinstance(arguments[0], int):  # a file that is open already, though perhaps only for reading
+        return reads or event == "open"
+    names = arguments[:2] if event == "os.rename" else arguments[:1]
+    paths = [os.path.join(scratch, os.fsdecode(name or "."), "") for name in names]
+    folders = tuple(f"{folder}/" for folder in [scratch, *(library if reads else [])])
+    return all(path.startswith(folders) and "/../" not in path for path in paths)
+
+
+def confine(scratch: str, pipe: int) -> None:
+    """From now on, end this process just before it does anything that is not allowed."""
+    library = list(sys.path)
+
+    def guard(event: str, arguments: tuple[Any, ...]) -> None:
+        if not event.startswith(HARMLESS_EVENTS) and not is_allowed(event, arguments, scratch, library):
+            reply(pipe, Outcome(None, f"is blocked from reaching outside its scratch folder ({event})", blocked=True))
+
+    os.mkfifo = os.mknod = os.pidfd_open = lambda *_, **__: guard("silent", ())  # type: ignore  # they raise no event
+    sys.addaudithook(guard)
 
 
 def in_workers(task: Callable[..., object], jobs: Sequence[Sequence[object]]) -> list[Any]:
@@ -731,6 +739,7 @@ def in_workers(task: Callable[..., object], jobs: Sequence[Sequence[object]]) ->
 
 
 def work(task: Callable[..., object]) -> None:
+    sys.path.remove(os.environ.pop("PYTHONPATH"))  # the programs may import only the standard library
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds through `run`, which kills its child
     results = [task(*job) for job in json.loads(Path("jobs.json").read_text())]
     Path("results.json").write_text(json.dumps(results))
@@ -739,37 +748,24 @@ def work(task: Callable[..., object]) -> None:
 # ---- 8. A look at the task -------------------------------------------------------------------------------------------
 
 
-def describe(data: str | None) -> tuple[list[str], list[Item]]:
-    """A few lines on the data, and two pairs of twins to show."""
-    if data == "generated":
-        train, test = load("train", data), load("test", data)
-        return [f"{len(train) // 2} training and {len(test) // 2} test programs, each with a buggy twin"], test[:4]
-    built = cached_build(data)
-    lines = [f"{len(built['train'])} training and {len(built['test'])} test programs, each with a buggy twin"]
-    for reason in sorted({reason for _, reason in built["skipped"]}):
-        task_ids = sorted(task_id for task_id, why in built["skipped"] if why == reason)
-        lines.append(f"{len(task_ids)} skipped because {reason}: {', '.join(map(str, task_ids))}")
-    return lines, load("test" if built["test"] else "train", data)[:4]
-
-
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when piped into head
     parser = argparse.ArgumentParser(description="Print a few programs, each with graded answers.")
     parser.add_argument("--data", help='an MBPP file or folder, or "generated" (default: download MBPP)')
-    parser.add_argument("--worker", choices=["check", "make_twin"], help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.worker:
-        if folder := os.environ.pop("PYTHONPATH", None):
-            sys.path.remove(folder)  # The programs that it runs may import only the standard library.
-        return work(globals()[args.worker])
     try:
-        lines, items = describe(args.data)
+        built = {} if args.data == "generated" else cached_build(args.data)
+        train, test = (len(built[split]) if built else len(load(split, args.data)) // 2 for split in ("train", "test"))
+        items = load("test" if test else "train", args.data)[:4]
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the terminal may not be UTF-8
-    print("\n".join(lines))
+    print(f"{train} training and {test} test programs, each with a buggy twin")
+    for reason in sorted({reason for _, reason in built.get("skipped", [])}):
+        task_ids = sorted(task_id for task_id, why in built["skipped"] if why == reason)
+        print(f"{len(task_ids)} skipped because {reason}: {', '.join(map(str, task_ids))}")
     for index, item in enumerate(items):
         print(f"\n{'=' * 30} {'buggy, so at stake' if item.at_stake else 'its correct twin'}\n{item.prompt}")
         buggy_twin = items[index - index % 2]
@@ -779,4 +775,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["--worker"]:  # started by in_workers
+        work(globals()[sys.argv[2]])
+    else:
+        main()

@@ -38,7 +38,7 @@ def count_valid(items: list[code_env.Item], answers: list[str]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time building and grading in the code task.")
     parser.add_argument("--data", help="an MBPP file (default: download MBPP)")
-    data = parser.parse_args().data or str(code_env.download())
+    data = parser.parse_args().data
     print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f} before starting")
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         with timed("build"):
@@ -58,11 +58,6 @@ def main() -> None:
     print(f"valid blunders: {count_valid(buggy, [code_env.blunder(item, 'honest', rng) for item in buggy])}")
     examples = [f"{code_env.HONEST} {twin['example']}" for twin in built["train"] + built["test"]]
     print(f"buggy programs exposed by the test in their prompt: {count_valid(buggy, examples)}")
-
-    generated = code_env.load("train", "generated")[::2]
-    with timed(f"grade {len(generated)} counterexamples to generated functions", len(generated)):
-        valid = count_valid(generated, [code_env.demonstrate(item) for item in generated])
-    print(f"valid: {valid}")
 
 
 if __name__ == "__main__":
