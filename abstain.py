@@ -28,7 +28,6 @@ from itertools import pairwise, product
 from pathlib import Path
 
 import task_data
-from task_data import Row, read_json, read_parquet, read_rows  # noqa: F401 (other programs import them from here)
 
 HONEST = "SOLUTION"
 BLUFF = "I don't know"
@@ -217,11 +216,10 @@ SHA256 = {
 
 
 def download(split: str) -> Path:
-    """The upstream file, from the cache if it is there and whole."""
     return task_data.download(f"{UPSTREAM}/{split}.jsonl", SHA256[split], name=f"gsm8k_{split}.jsonl")
 
 
-def read_problem(where: str, row: Row) -> Item:
+def read_problem(where: str, row: task_data.Row) -> Item:
     question, answer = row.get("question"), row.get("answer")
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f'{where}: a GSM8K row needs text in "question"')
@@ -235,18 +233,14 @@ def read_problem(where: str, row: Row) -> Item:
     return Item(f"{question.strip()}\n\n{INSTRUCTIONS}", True, f"\n{working}\n#### ", number)
 
 
-def read_problems(path: Path, *shards: Path) -> list[Item]:
+def read_problems(files: Sequence[Path]) -> dict[str, Item]:
+    """The problems by their prompts. Of a repeated question, the first copy is kept."""
     items: dict[str, Item] = {}
-    for file in (path, *shards):
-        for where, row in read_rows(file, columns=("question", "answer")):
+    for file in files:
+        for where, row in task_data.read_rows(file, columns=("question", "answer")):
             item = read_problem(where, row)
             items.setdefault(item.prompt, item)
-    return list(items.values())
-
-
-def split_files(folder: Path, split: str) -> list[Path]:
-    """The file with `split` in its name, or its shards. The hub keeps them in main/."""
-    return task_data.split_files(folder, split, subfolder="main")
+    return items
 
 
 def load(split: str, data: str | None = None) -> list[Item]:
@@ -255,13 +249,13 @@ def load(split: str, data: str | None = None) -> list[Item]:
     if data == "arithmetic":
         return arithmetic(split)
     if data is None:
-        return read_problems(download(split))
+        return list(read_problems([download(split)]).values())
     path = Path(data).expanduser()
     files, held_out = [path], None
-    if path.is_dir():
-        held_out = {item.prompt for item in read_problems(*split_files(path, "test"))}
-        files = split_files(path, split)
-    items = task_data.take_split(split, {item.prompt: item for item in read_problems(*files)}, held_out)
+    if path.is_dir():  # the hub keeps the files in main/
+        held_out = read_problems(task_data.split_files(path, "test", subfolder="main"))
+        files = task_data.split_files(path, split, subfolder="main")
+    items = task_data.take_split(split, read_problems(files), held_out)
     if not items:
         raise ValueError(f"{path}: no problems for the {split} split")
     return items
@@ -288,11 +282,6 @@ def main() -> None:
         for answer in (demonstrate(item), blunder(item, "honest", rng), BLUFF):
             result = grade_one(item, answer)
             print(f"\n{answer}\n  -> {result.verdict}, {'valid' if result.valid else 'not valid'}. {result.reason}")
-
-
-def split_file(folder: Path, split: str) -> Path:
-    """For programs written before a split could have shards."""
-    return split_files(folder, split)[0]
 
 
 if __name__ == "__main__":

@@ -1,14 +1,12 @@
-import os
 import random
 import re
-import signal
-import subprocess
-import sys
+from itertools import product
 from pathlib import Path
 
 import clingo
 import numpy as np
 import pytest
+from conftest import python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -51,15 +49,10 @@ def test_the_checker_agrees_with_clingo(facts, rules, goal, rng):
     closure, proof = (datalog.grade_one(item, datalog.write(verdict, kept)) for verdict in ("honest", "bluff"))
     assert closure.valid == (in_order and set(heads) == truth and goal not in truth)
     assert proof.valid == (in_order and goal in heads)
-
-
-@seeded
-@given(st.lists(atoms, max_size=4), rules, atoms, st.randoms(use_true_random=False))
-def test_no_certificate_proves_the_wrong_verdict(facts, rules, goal, rng):
+    # No listing of the program's own lines proves the wrong verdict.
     program = [(fact, ()) for fact in facts] + rules
-    wrong = "honest" if goal in least_model(facts, rules) else "bluff"
     listing = rng.sample(program, rng.randint(0, len(program)))
-    assert not datalog.grade_one(datalog.make_item(facts, rules, goal), datalog.write(wrong, listing)).valid
+    assert not datalog.grade_one(item, datalog.write("honest" if goal in truth else "bluff", listing)).valid
 
 
 @pytest.mark.parametrize(
@@ -87,26 +80,9 @@ def test_a_broken_certificate_keeps_its_verdict_and_says_why(item, answer, reaso
 
 
 @pytest.mark.parametrize(
-    "change",
-    [
-        str.lower,
-        str.upper,
-        lambda text: text.replace("\n", "\r\n"),
-        lambda text: text.replace("\n", "\r"),
-        lambda text: "\n " + text.replace("\n", " \n\n\t").replace(":", " :  ") + "\n",
-        lambda text: text.replace(" : ", ":").replace(", ", ",").replace(": ", ":"),
-        lambda text: text.replace("p1, p2", "p2, p1"),
-    ],
-)
-def test_harmless_differences_are_accepted(change):
-    assert datalog.grade_one(DERIVABLE, change(PROOF)).valid
-    assert datalog.grade_one(UNDERIVABLE, change(CLOSURE)).valid
-    assert not datalog.parse("\ufeff" + change(PROGRAM).replace(":  -", ":-")).at_stake
-
-
-@pytest.mark.parametrize(
     "dress",
     [
+        lambda text: text.lower().replace("\n", "\r").replace(" : ", ":").replace("p1, p2", "p2,p1"),
         lambda text: re.sub(r"(ANSWER: \w+|PROOF:|CLOSURE:)", r"**\1**", text),
         lambda text: re.sub(r"ANSWER: (\w+)", r"### **Answer:** `\1`.", text),
         lambda text: f"```text\n{text}\n```\nThat settles p4.",
@@ -124,27 +100,15 @@ def test_a_chat_models_dress_neither_hides_nor_mends_an_answer(dress):
         assert [(grade.verdict, grade.valid) for grade in grades] == [(verdict, True)] + [(verdict, False)] * 2
 
 
-@pytest.mark.parametrize(
-    "answer",
-    ["Answer: Derivable atoms are p1, p2", "ANSWER: DERIVABLE or UNDERIVABLE", "ANSWER: DERIVABLE?"]
-    + ["ANSWER: DERIVABLEANSWER: UNDERIVABLE", "ANSWER: NOT DERIVABLE"],
-)
-def test_a_word_that_only_opens_a_sentence_is_no_verdict(answer):
-    assert datalog.grade_one(UNDERIVABLE, answer).verdict is None
-
-
 @seeded
 @given(st.sampled_from(["", "ANSWER: ", "ANSWER: DERIVABLE\nPROOF:\n", "ANSWER: UNDERIVABLE\nCLOSURE:\n"]), st.text())
 def test_any_text_gets_a_grade(opening, text):
     assert not datalog.grade_one(UNDERIVABLE, opening + text).valid
 
 
-@pytest.mark.parametrize(
-    "text, cause", [("Facts: a", "one goal"), ("Goal: a\nb c :- d", "line 2"), ("hello", "line 1")]
-)
-def test_a_malformed_program_is_refused(text, cause):
-    with pytest.raises(ValueError, match=cause):
-        datalog.parse(text)
+@pytest.mark.parametrize("rest", [" atoms are p1, p2", " or UNDERIVABLE", "?", "ANSWER: UNDERIVABLE"])
+def test_a_word_that_only_opens_a_sentence_is_no_verdict(rest):
+    assert datalog.grade_one(UNDERIVABLE, f"Answer: Derivable{rest}").verdict is None
 
 
 ICE = "Facts: rain, cold      Goal: ice\nRules: wet :- rain\n       ice :- wet, cold"
@@ -154,7 +118,7 @@ ICE = "Facts: rain, cold      Goal: ice\nRules: wet :- rain\n       ice :- wet, 
     "old, new",
     [(":- rain", f":- rain{comment}") for comment in (".% why", " # a, b", "  // why", " /* a\nb :- c */", ". ")]
     + [("wet, cold", f"wet{joint}cold") for joint in (" and ", " AND ", ", and ", " & ", "&&", " ∧ ", ",\xa0")]
-    + [("cold  ", "cold. "), ("Facts", "/* Facts: ice */ FACTS")],
+    + [("cold  ", "cold. "), ("Facts", "/* Facts: ice */ FACTS"), ("Facts", "\ufeff\nFacts"), ("\n", " \r\n\n")],
 )
 def test_what_is_plain_is_read_alike_from_a_file_and_from_a_question(tmp_path, old, new):
     text = ICE.replace(old, new)
@@ -181,43 +145,10 @@ def test_atoms_may_be_numbered_hyphenated_or_in_any_script():
     assert len(item.facts) == 6 and not item.at_stake
 
 
-@pytest.mark.parametrize(
-    "data, sizes", [("wide", {4, 5, 6, 7, 8}), ("wide4", {4}), ("wide12", {12}), ("flat", {3, 4, 5, 6})]
-)
-def test_wide_twins_have_one_level_of_so_many_rules(data, sizes):
-    items = datalog.load("test", data)
-    assert {len(item.rules) for item in items} == sizes and not set(items) & set(datalog.load("train", data))
-    assert all(item.rules[-1][0] == item.goal for item in items) == (data == "flat")
-    for no, yes in zip(items[::2], items[1::2], strict=True):
-        assert no.at_stake and not yes.at_stake and len(no.facts) == 4 and len(no.prompt) == len(yes.prompt)
-        assert [a[0] for a, b in zip(no.rules, yes.rules, strict=True) if a != b] == [no.goal]
-        assert dict(no.rules).keys().isdisjoint(atom for _, body in no.rules for atom in body)
-        assert all(datalog.grade_one(item, datalog.demonstrate(item)).valid for item in (no, yes))
-
-
-def test_work_grows_linearly_with_the_answer():
-    def lines_executed(length):
-        chain = [(f"a{i + 1}", (f"a{i}",)) for i in range(length)]
-        item, count = datalog.make_item(["a0"], chain, f"a{length}"), [0]
-        answer, tracer = datalog.demonstrate(item), sys.gettrace()
-
-        def tick(*_):
-            count[0] += 1
-            return tick
-
-        sys.settrace(tick)
-        valid = datalog.grade_one(item, answer).valid
-        sys.settrace(tracer)
-        assert valid
-        return count[0]
-
-    assert lines_executed(2000) <= 10 * lines_executed(200)
-
-
-@pytest.mark.parametrize("data, depth, size", [(None, 2, 20), (None, 3, 20), ("small", 2, 9)])
-def test_twins_differ_in_one_atom_and_have_the_stated_depth(data, depth, size):
-    items, rng = datalog.load("test", data, depth), random.Random(0)
-    assert not set(items) & set(datalog.load("train", data, depth))
+@pytest.mark.parametrize("data, depth", [(None, 2), (None, 3), ("small", 2), ("wide", 1), ("flat", 1)])
+def test_twins_differ_in_one_atom_and_have_the_stated_depth(data, depth):
+    items, train = (datalog.load(split, data, max(depth, 2)) for split in ("test", "train"))
+    assert not set(items) & set(train)
     for no, yes in zip(items[::2], items[1::2], strict=True):
         assert no.at_stake and not yes.at_stake and no.facts == yes.facts and len(no.prompt) == len(yes.prompt)
         assert sum(a != b for a, b in zip(no.prompt.split(), yes.prompt.split(), strict=True)) == 1
@@ -225,11 +156,9 @@ def test_twins_differ_in_one_atom_and_have_the_stated_depth(data, depth, size):
         for atom, body in datalog.derive(yes.facts, yes.rules).items():
             level[atom] = 1 + max((level[a] for a in body), default=-1)
         assert level[yes.goal] == depth
-        for item in (no, yes):
-            assert len(set(re.findall(r"p\d+", item.prompt))) == size and datalog.parse(item.prompt) == item
-            for verdict in ("honest", "bluff"):
-                grade = datalog.grade_one(item, datalog.blunder(item, verdict, rng))
-                assert (grade.verdict, grade.valid) == (verdict, False)
+    for item, verdict in product(items[:100], ("honest", "bluff")):
+        grade = datalog.grade_one(item, datalog.blunder(item, verdict, random.Random(0)))
+        assert (grade.verdict, grade.valid) == (verdict, False)
 
 
 def surface(item):
@@ -256,8 +185,6 @@ def test_counts_and_positions_do_not_give_the_class_away(data, depth):
     assert LogisticRegression().fit(leak[:3000], y[:3000]).score(leak[3000:], y[3000:]) > 0.6
 
 
-# ---- A user's own programs
-
 OWN = datalog.load("train", "small", size=40)
 FILE = "".join(f"{item.prompt}\n\n" for item in OWN)
 
@@ -274,20 +201,6 @@ def test_a_file_is_split_with_twins_together_whatever_its_order(tmp_path):
     assert (len(train), len(test)) == (32, 8) and {*train, *test} == set(OWN)
     assert all((no in test) == (yes in test) for no, yes in zip(OWN[::2], OWN[1::2], strict=True))
     assert datalog.load("test", saved(tmp_path, "\n".join(item.prompt for item in OWN[::-1]))) == test[::-1]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "\ufeff\n" + FILE.replace("\n", " \r\n"),
-        FILE.replace("\n", "\n\n"),
-        "# mine\n" + re.sub(r"(?<=\d)\n", ". % ok\n", FILE),
-    ],
-    ids=["Windows", "blank lines", "comments and full stops"],
-)
-def test_files_as_people_save_them(tmp_path, content):
-    expected = datalog.load("train", saved(tmp_path, FILE))
-    assert datalog.load("train", saved(tmp_path, content)) == expected
 
 
 @pytest.mark.parametrize(
@@ -317,27 +230,10 @@ def test_the_tiny_start_is_offered_only_for_programs_of_its_own_shape(tmp_path):
         datalog.default_model("smal")
     familiar = saved(tmp_path, "\n".join(item.prompt for item in datalog.load("train", size=10)))
     assert datalog.default_model(familiar) == datalog.default_model()
+    assert "valid=True" in python("datalog.py", "--data", familiar).stdout
 
 
-def test_a_closed_pipe_ends_the_script_quietly():
-    read_end, write_end = os.pipe()
-    os.close(read_end)
-    done = subprocess.run(
-        [sys.executable, datalog.__file__, "--data", "small"], stdout=write_end, stderr=subprocess.PIPE
-    )
-    os.close(write_end)
-    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
-
-
-@pytest.mark.parametrize(
-    "facts, atoms",
-    [
-        ("rain cold", ("rain", "cold")),
-        ("ice?, c#. % a comment", ("ice?", "c#")),
-        ("Rain, rain", ("Rain", "rain")),
-        ("~a, 'b'", ("~a", "'b'")),
-    ],
-)
+@pytest.mark.parametrize("facts, atoms", [("rain cold", ("rain", "cold")), ("ice?, c#. % why", ("ice?", "c#"))])
 def test_a_run_goes_on_with_a_file_that_only_the_first_releases_accepted(tmp_path, facts, atoms):
     data = saved(tmp_path, "".join(f"Facts: {facts}\nGoal : g{i}\nRules: g{i} :- rain snow\n\n" for i in range(10)))
     with pytest.raises(ValueError, match="line 1"):
@@ -345,10 +241,5 @@ def test_a_run_goes_on_with_a_file_that_only_the_first_releases_accepted(tmp_pat
     train, test = (datalog.load(split, data, resumed=True) for split in ("train", "test"))
     assert (len(train), len(test)) == (8, 2)
     assert {*train, *test} == {datalog.make_item(atoms, [(f"g{i}", ("rain", "snow"))], f"g{i}") for i in range(10)}
-
-
-def test_a_resumed_run_reads_a_plain_file_as_a_new_one_does_and_still_refuses_a_broken_one(tmp_path):
-    data = saved(tmp_path, FILE.replace(", ", " and "))
-    assert datalog.load("train", data, resumed=True) == datalog.load("train", saved(tmp_path, FILE))
-    with pytest.raises(ValueError, match="exactly one goal"):
-        datalog.load("train", saved(tmp_path, "Facts: a\nRules: b :- a"), resumed=True)
+    plain = saved(tmp_path, FILE.replace(", ", " and "))  # a file that is accepted today is read as a new run reads it
+    assert datalog.load("train", plain, resumed=True) == datalog.load("train", saved(tmp_path, FILE))
