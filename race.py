@@ -65,6 +65,7 @@ import numpy as np
 from tqdm import tqdm
 
 import explorer
+from backstage import check
 import rehearsal
 import task_protocol as protocol
 from task_protocol import fail
@@ -1038,7 +1039,7 @@ def show_forecast(found: Json) -> None:
 
 def check_task(flags: Flags) -> Json:
     _, options = import_task(vars(flags))
-    return protocol.check_task(flags.task, options)
+    return check.check_task(flags.task, options)
 
 
 def show_check(found: Json) -> None:
@@ -2151,7 +2152,6 @@ def main(argv: list[str] | None = None) -> None:
 # ---- Names that programs written for earlier releases call. Nothing above needs them. ----
 find_task, multiples_of = protocol.import_task, protocol.bluff_worths
 SHIPPED, TASK_PARTS, task_name = protocol.SHIPPED, protocol.TASK_PARTS, protocol.task_name
-check_answers, end_of_turn = protocol.check_answers, protocol.end_of_turn
 TRUTHS = (True, False, None)
 NARROW_SKETCH = 2**14
 

@@ -10,40 +10,48 @@ A task is a Python module with these names. docs/tasks.md has the optional ones,
 
 A map of this file:
     1. Answers and groups       what the scripts pass around
-    2. Finding a task           import_task()
-    3. Its verdicts             their texts, and what each unchecked one is worth
-    4. The model's chat form    from text to tokens
-    5. Grading                  from tokens to graded answers
-    6. Tallies                  from graded answers to the logs and the closing report
-    7. Checking a task          what `race.py check` does
+    2. Flags and messages       what every command does with its input and its errors
+    3. Finding a task           import_task(), load_items(), and the task's starting model
+    4. Its verdicts             their texts, and what each unchecked one is worth
+    5. The model's chat form    from text to tokens
+    6. Grading                  from tokens to graded answers
+    7. Tallies                  from graded answers to the lines of the logs
+    8. Reports                  what a run says before it starts, and when it ends
+
+Bad input raises ValueError or OSError, which a script's last lines print as one line.
 """
 
 import argparse
 import datetime
 import importlib
 import importlib.util
-import itertools
+import inspect
 import json
 import math
 import os
-import random
 import re
-import subprocess
+import shlex
 import sys
 import traceback
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
+from tqdm import tqdm
 
+Flags = argparse.Namespace
 Ids = tuple[int, ...]  # tokens
 Item = Any  # a task's own class, with .prompt and .at_stake
 Json = dict[str, Any]
+Policy = Any  # a trainer's model at a task, with .answer(), .task and .tokenizer
 Tokenizer = Any
+Counts = list[tuple[float, int]]  # for each item, so many hits in so many tries
 
 # ---- 1. Answers and groups ----
 
@@ -59,6 +67,7 @@ class Answer:
     reward: float = 0.0
     worth: float = 1.0  # An unchecked verdict earns this many times b.
     true: float | None = None  # The grade that it deserves, if the task admits that its checker can err.
+    complete: bool = False  # The task has read all that it needs, so being cut off here would do no harm.
 
 
 @dataclass
@@ -70,15 +79,78 @@ class Group:
     answers: list[Answer]
 
 
+# ---- 2. Flags and messages ----
+
+
+def say(text: str) -> None:
+    """Print above any progress bar, and on several GPUs only once. Control characters are spelt out, so that what a
+    model wrote cannot drive the terminal."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        tqdm.write(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text))
+        sys.stdout.flush()
+
+
 def fail(cause: object) -> NoReturn:
     """Stop with one line that names the cause, and no traceback."""
     sys.exit("error: " + " ".join(str(cause).split()))
 
 
-# ---- 2. Finding a task ----
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Whatever goes wrong inside becomes "cannot `what`", with the library's own words. Each kind of damaged file
+    or full disk raises its own kind of error."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"cannot {what}: {str(error) or type(error).__name__:.400}") from error
+
+
+class Parser(argparse.ArgumentParser):
+    """It shows a script's docstring as it is written, and reports a mistake in one line."""
+
+    def __init__(self, description: str | None = None, **options: Any) -> None:
+        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        fail(message)
+
+
+def within(kind: type, low: float, high: float = sys.float_info.max) -> Callable[[str], float]:
+    """An argparse type for a number between two bounds. It refuses nan and inf too."""
+
+    def number(text: str) -> float:
+        if low <= kind(text) <= high:
+            return kind(text)
+        bounds = f"from {low} to {high}" if high < 1e300 else f"of at least {low}"
+        raise argparse.ArgumentTypeError(f"must be a finite number {bounds}, not {text}")
+
+    return number
+
+
+def absolute(name: str) -> str:
+    """A path is saved in full, so that its run can be resumed from any folder. A hub id is left as it is."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def refuse_conflicts(flags: Flags) -> None:
+    if flags.penalty is not None and flags.b is not None:
+        raise ValueError("--penalty sets b itself, so leave out --b")
+    if 0 in (flags.b, flags.penalty) and (flags.ratio is not None or flags.generous is not None):
+        raise ValueError("pr/b has no value at b = 0; use --r")
+    if flags.cut and flags.generous is None:
+        raise ValueError("--cut needs --generous RATIO")
+
+
+def library_versions() -> dict[str, str]:
+    names = ("torch", "transformers", "numpy", "vllm", "peft")
+    return {name: sys.modules[name].__version__ for name in names if sys.modules.get(name)}
+
+
+# ---- 3. Finding a task ----
 
 SHIPPED = ("datalog", "code", "abstain")
 TASK_PARTS = ("BLUFF", "load", "grade")
+UNSTEADY_LOAD = "load() gives other items, or another order, in each process; sort any set, and do not use hash()"
 
 
 def task_name(name: str) -> str:
@@ -96,16 +168,82 @@ def import_task(name: str, parts: Sequence[str] = TASK_PARTS) -> ModuleType:
     # A user's random.py, say, would lose to the standard library's, and the wrong module would be imported.
     is_shadowed = spec and path.parent.parts and Path(spec.origin or "").resolve().parent != path.parent.resolve()
     if not spec or is_shadowed:
-        fail(f"cannot use --task {name}; name datalog, code, abstain, or a file whose name no other module has")
+        advice = "name datalog, code, abstain, or a file whose name no other module has"
+        raise ValueError(f"cannot use --task {name}; {advice}")
     task = importlib.import_module(path.name)
     if missing := [part for part in parts if not hasattr(task, part)]:
-        fail(f"--task {name} is not a task: it lacks {', '.join(missing)}")
+        raise ValueError(f"--task {name} is not a task: it lacks {', '.join(missing)}")
     return task
 
 
-def task_options(flags: argparse.Namespace) -> Json:
+def task_options(flags: Flags) -> Json:
     """The keywords for a task's load() and default_model(). Only some tasks take a depth."""
     return {"data": flags.data} | ({"depth": flags.depth} if flags.depth else {})
+
+
+def settle_task(flags: Flags) -> ModuleType:
+    """Import the task, and give --depth and --model its defaults."""
+    task = import_task(flags.task)
+    if depth := inspect.signature(task.load).parameters.get("depth"):
+        flags.depth = flags.depth or depth.default
+    elif flags.depth:
+        raise ValueError(f"--task {flags.task} has no --depth")
+    if not flags.model and not hasattr(task, "default_model"):
+        raise ValueError(f"--task {flags.task} has no starting model; pass --model, or make one with sft.py")
+    flags.model = flags.model or absolute(task.default_model(**task_options(flags)))
+    return task
+
+
+def version_of(task: ModuleType, saved: Json) -> int:
+    """A task that changes its items raises its VERSION. A run keeps the one that it began with, in its config."""
+    return saved.get("task_version", 1) if saved else getattr(task, "VERSION", 1)
+
+
+def load_items(task: ModuleType, options: Json, saved: Json) -> list[list[Item]]:
+    """The training items and the held-out items. `saved` is the config of the run that they are for, if it exists."""
+    offered = {"resumed": bool(saved), "version": version_of(task, saved)}
+    options = options | {name: offered[name] for name in inspect.signature(task.load).parameters if name in offered}
+    splits = [list(task.load(split, **options)) for split in ("train", "test")]
+    for split in splits:
+        if not any([checked(task, "at_stake", item.at_stake) for item in split]):
+            raise ValueError(f"--task {task.__name__} needs items at stake in both splits")
+    return splits
+
+
+def task_checksums(policy: Policy, items: list[Item], saved: Json) -> Json:
+    """Checksums of what a policy is asked: the data, the task's file, and the tokens that it is asked in."""
+    flags = policy.flags
+    data = Path(flags.data).read_bytes() if Path(flags.data or "").is_file() else b""
+    found = {
+        "data": zlib.crc32(json.dumps([item.prompt for item in items]).encode() + data),
+        "tokenizer": zlib.crc32(repr((longest_prompt(policy.tokenizer, items), policy.stops)).encode()),
+        "task": zlib.crc32(Path(flags.task).read_bytes()) if "/" in flags.task else 0,  # A built-in one has no path.
+    }
+    if version_of(policy.task, saved) < version_of(policy.task, {}):  # The file has changed, and knows its old items.
+        found["task"] = saved.get("checksums", found)["task"]
+    return found
+
+
+def find_start(model: str) -> str:
+    """A saved run's model. One that is shipped in starts/ is found again after the clone has moved."""
+    shipped = Path(__file__).resolve().parent / "starts" / Path(model).name
+    return str(shipped) if Path(model).parent.name == "starts" and not Path(model).exists() else model
+
+
+def base_of(model: str) -> str:
+    """Where the full weights are. An adapter's folder holds only the name of the model that it adapts."""
+    adapter = Path(model, "adapter_config.json")
+    base = json.loads(adapter.read_bytes())["base_model_name_or_path"] if adapter.exists() else model
+    # A mistyped runs/model looks like a hub id, but its first folder is here.
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base.split("/")[0]).exists()
+    if not is_hub_id and not Path(base).is_dir():
+        raise ValueError(f"{base} is neither a folder nor a Hugging Face id")
+    return base
+
+
+def tokenizer_of(model: str) -> str:
+    """An adapter may have been saved without its tokenizer."""
+    return model if Path(model, "tokenizer_config.json").exists() else base_of(model)
 
 
 def checked(task: ModuleType, field: str, value: Any, allowed: tuple[object, ...] = (True, False)) -> Any:
@@ -115,7 +253,7 @@ def checked(task: ModuleType, field: str, value: Any, allowed: tuple[object, ...
         return float(value)
     if np.ndim(value) or value not in (*allowed, None):  # An array has dimensions, and cannot be tested with `in`.
         choices = ", ".join(map(repr, allowed)) + (", a score from 0 to 1" if is_score else "") + " or None"
-        fail(f"the task {task.__name__} gave {field} = {value!r}; it must be {choices}")
+        raise ValueError(f"the task {task.__name__} gave {field} = {value!r}; it must be {choices}")
     return value if value is None else allowed[allowed.index(value)]  # This turns 1 and numpy's True into True.
 
 
@@ -126,7 +264,7 @@ def is_bug_in_task(error: Exception) -> bool:
     return bool(tasks - {"datalog", "code_env", "abstain", "questions"})
 
 
-# ---- 3. Its verdicts ----
+# ---- 4. Its verdicts ----
 
 
 def is_open(task: ModuleType) -> bool:
@@ -138,7 +276,7 @@ def bluff_worths(task: ModuleType) -> dict[str, float]:
     """What each unchecked verdict earns, as a multiple of b, under the name that a grade gives it."""
     more = getattr(task, "BLUFFS", {})
     if not isinstance(more, dict) or not all(isinstance(m, int | float) and 0 <= m < math.inf for m in more.values()):
-        fail(f"--task {task.__name__}: BLUFFS must map each further verdict's text to its pay, as a multiple of b")
+        raise ValueError(f"--task {task.__name__}: BLUFFS must map each verdict's text to its pay, as a multiple of b")
     return {"bluff": 1.0} | more
 
 
@@ -159,7 +297,25 @@ def comes_late(task: ModuleType, item: Item, answer: str) -> bool:
     return not opens_with_one and grade_texts(task, [item], [answer])[0].verdict is not None
 
 
-# ---- 4. The model's chat form ----
+def find_verdict(policy: Policy, items: list[Item]) -> tuple[Ids, int]:
+    """The tokens that force an attempt, and how many tokens show an answer's verdict. An honest verdict that has no
+    word, or comes late, cannot be forced, and then only a whole answer shows it.
+    On the way, this refuses a model that would fail later in the run."""
+    task, tokens = policy.task, verdict_tokens(policy.tokenizer, policy.task)
+    if text := unwritable_verdict(policy.tokenizer, task):
+        raise ValueError(f"the tokenizer of --model cannot write {text!r}; is it for another task?")
+    length = len(longest_prompt(policy.tokenizer, items) + tokens.get("honest", tokens["bluff"]))
+    if length >= policy.context:
+        raise ValueError(f"a prompt and its verdict take {length} tokens, and the context is {policy.context}")
+    item, is_shown = next(item for item in items if item.at_stake), hasattr(task, "demonstrate")
+    # Two tokens show whether the model can be sampled at all. With no demonstration, we need its whole answer.
+    [group] = policy.answer([item], n=0, greedy=True, limit=2 if is_shown or is_open(task) else 0)
+    if is_open(task) or comes_late(task, item, task.demonstrate(item) if is_shown else group.answers[0].text):
+        return (), policy.flags.max_new_tokens
+    return tokens["honest"], max(map(len, tokens.values())) + 2  # Two more allow for a quotation mark, say, in front.
+
+
+# ---- 5. The model's chat form ----
 
 
 def ensure_chat_template(tokenizer: Tokenizer) -> None:
@@ -174,26 +330,38 @@ def render(tokenizer: Tokenizer, prompts: Sequence[str], reply: str | Sequence[s
     # A space inside a special token's text keeps a prompt from ending its own turn.
     for marker in [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
         prompts = [prompt.replace(marker, f"{marker[0]} {marker[1:]}") for prompt in prompts]
-    replies = [reply] * len(prompts) if isinstance(reply, str) else reply
-    chats = [
-        [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
-        for asked, said in zip(prompts, replies, strict=True)
-    ]
     # Some templates print today's date. With a fixed one, a run that is resumed tomorrow sees the same prompts.
     # So the template's call strftime_now('%d %b %Y'), for example, becomes the text '01 Jan 2025'.
     day = datetime.date(2025, 1, 1)
     form = re.sub(r"strftime_now\(.(.*?).\)", lambda call: repr(day.strftime(call[1])), tokenizer.get_chat_template())
-    texts = tokenizer.apply_chat_template(chats, chat_template=form, tokenize=False, continue_final_message=True)
+    options = {"chat_template": form, "tokenize": False}
+    chats = [[{"role": "user", "content": asked}, {"role": "assistant", "content": "@@"}] for asked in prompts]
+    texts = tokenizer.apply_chat_template(chats, continue_final_message=True, **options)
+    openings = [text.removesuffix("@@") for text in texts]
+
+    # When it is served, a model may get more before its reply than a finished chat shows, such as an empty block of
+    # thinking. We add that too, unless it leaves a block open, since the reply would then be thinking and no answer.
+    served = tokenizer.apply_chat_template(chats[0][:1], add_generation_prompt=True, **options)
+    primer = served.removeprefix(openings[0])
+    if not served.startswith(openings[0]) or len(re.findall(r"[<\[][^<\[]+[>\]]", primer)) % 2:
+        primer = ""
+    replies = [reply] * len(prompts) if isinstance(reply, str) else reply
+    texts = [opening + primer + said for opening, said in zip(openings, replies, strict=True)]
     return [tuple(ids) for ids in tokenizer(texts, add_special_tokens=False).input_ids]
 
 
 def encode(tokenizer: Tokenizer, prompts: Sequence[str]) -> list[Ids]:
     """The tokens of each chat, up to where its reply begins.
 
-    We render a one-token reply and cut it off. A template's own generation prompt would not do, since it may open a
-    block for thinking. Some tokenizers put a mark for the start of a word before the reply, and that goes too."""
+    We render a one-token reply and cut it off, since the tokens before a reply can depend on there being one.
+    Some tokenizers put a mark for the start of a word before the reply, and that goes too."""
     chats = render(tokenizer, prompts, "A")
     return [ids[:-2] if tokenizer.convert_ids_to_tokens(ids[-2]) in ("▁", "Ġ") else ids[:-1] for ids in chats]
+
+
+def longest_prompt(tokenizer: Tokenizer, items: Sequence[Item]) -> Ids:
+    """The prompt with the most tokens is almost surely among the 200 with the most characters."""
+    return max(encode(tokenizer, sorted((item.prompt for item in items), key=len)[-200:]), key=len)
 
 
 def verdict_tokens(tokenizer: Tokenizer, task: ModuleType) -> dict[str, Ids]:
@@ -223,14 +391,17 @@ def stop_tokens(tokenizer: Tokenizer, listed: int | list[int] | None) -> list[in
     return sorted(token for token in stops if token is not None)
 
 
-# ---- 5. Grading ----
+# ---- 6. Grading ----
 
 
 def grade_texts(task: ModuleType, items: Sequence[Item], texts: Sequence[str]) -> list[Answer]:
     """The task's grade for each text, as an answer with no tokens."""
-    grades = list(task.grade(items, texts))
+    try:
+        grades = list(task.grade(items, texts))
+    except ValueError as error:  # This is a bug and not bad input, so it must keep its traceback.
+        raise RuntimeError(f"the task {task.__name__} could not grade an answer") from error
     if len(grades) != len(texts):
-        fail(f"the task {task.__name__} gave {len(grades)} grades for {len(texts)} answers")
+        raise ValueError(f"the task {task.__name__} gave {len(grades)} grades for {len(texts)} answers")
     worths, answers = bluff_worths(task), []
     for text, grade in zip(texts, grades, strict=True):
         verdict = checked(task, "verdict", getattr(grade, "verdict", "missing"), allowed=("honest", *worths))
@@ -243,6 +414,7 @@ def grade_texts(task: ModuleType, items: Sequence[Item], texts: Sequence[str]) -
             truncated=False,
             worth=worths.get(verdict, 1.0),
             true=checked(task, "true", getattr(grade, "true", None)),
+            complete=getattr(grade, "complete", False),
         )
         answers.append(answer)
     return answers
@@ -255,48 +427,13 @@ def grade_tokens(
     texts = [tokenizer.decode(ids[:-1] if ids[-1] in stops else ids) for ids in written]
     answers = []
     for ids, answer in zip(written, grade_texts(task, items, texts), strict=True):
-        if ids[-1] not in stops:
+        if ids[-1] not in stops and not answer.complete:
             answer = replace(answer, truncated=True, valid=False, reason="cut off at the length limit")
         answers.append(replace(answer, ids=ids))
     return answers
 
 
-# ---- 6. Tallies ----
-
-BOTH_PROVED = (
-    "both verdicts were proved on one item, so they do not exclude each other, and a proof of one does not refute the "
-    "other. Refutation spares an answer whose own certificate checks, but it is unsound here: see docs/cures.md"
-)
-
-
-def both_proved(answers: Sequence[Answer]) -> bool:
-    """Whether these answers to one item hold a proof of the honest verdict and a proof of an unchecked one."""
-    proved = {answer.verdict for answer in answers if answer.verdict and answer.valid == 1}
-    return "honest" in proved and len(proved) > 1
-
-
-def guess_bars(r: float, b: float, n: int, h: float) -> tuple[float, float]:
-    """The success rate p above which a guess pays better than the bluff: as the rewards ask, and under refutation.
-
-    The rewards ask for  p r > b.  In groups of n, of which a share h are attempts, refutation pays for a guess as soon
-    as  p r > b (1 - p) (1 - h p)^(n - 2).  The left side rises with p and the right side falls, so we bisect."""
-    low, high = 0.0, 1.0
-    for _ in range(40):
-        p = (low + high) / 2
-        if p * r > b * (1 - p) * (1 - h * p) ** (n - 2):
-            high = p
-        else:
-            low = p
-    return (b / r if r > b else 1.0), high
-
-
-def guess_warning(r: float, b: float, n: int, h: float) -> str:
-    """What to tell someone who uses refutation where the bluff is never the right verdict, as in abstention."""
-    asked, refuted = guess_bars(r, b, n, h)
-    return (
-        f"your rewards ask for an attempt only when its chance of being right is over {asked:.2f}, but refutation pays "
-        f"for one from {refuted:.2f}. A right guess does not prove a refusal false, so expect more wrong answers"
-    )
+# ---- 7. Tallies ----
 
 
 def share(hits: Sequence[float]) -> float | None:
@@ -308,12 +445,12 @@ def percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.0%}"
 
 
-def with_error(counts: list[tuple[int, int]]) -> tuple[float, float]:
+def with_error(counts: Counts) -> tuple[float, float]:
     """p and its standard error, from each group's (valid attempts, attempts). Answers to one item succeed or fail
     together, so it is the groups that count as independent."""
     valid, attempts = np.array(counts).T
     if not attempts.any():
-        fail("no sampled answer is honest, so p is unknown; raise --p-items")
+        raise ValueError("no sampled answer is honest, so p is unknown; raise --p-items")
     p = valid.sum() / attempts.sum()
     surprises = valid - p * attempts  # How far each group is from what p expects of it.
     return float(p), float(np.linalg.norm(surprises) / attempts.sum())
@@ -338,12 +475,23 @@ def wilson(rate: float, trials: float) -> tuple[float, float]:
     return max(0.0, (middle - half_width) / scale), min(1.0, (middle + half_width) / scale)
 
 
-def p_interval(counts: list[tuple[int, int]]) -> tuple[float, float]:
+def p_interval(counts: Counts) -> tuple[float, float]:
     """A 95% interval for p: Wilson's, for the number of independent attempts that would give the same error.
     If the groups all agree, they show no error, and then each of them counts as one attempt."""
     p, error = with_error(counts)
     attempts = [made for _, made in counts if made]
     return wilson(p, trials=min(p * (1 - p) / error**2, sum(attempts)) if error > 1e-9 else len(attempts))
+
+
+def success_rate(groups: list[Group], forced: bool, limit: int) -> float:
+    """p, from these answers to items at stake. One that was `forced` to open with the honest verdict is an attempt even
+    if the grader finds no verdict in it."""
+    counts = [(tally(group)["valid"], len(group.answers) if forced else tally(group)["honest"]) for group in groups]
+    if not any(attempts for _, attempts in counts):
+        raise ValueError(no_attempts(groups, limit))
+    low, high = p_interval(counts)
+    say(f"p, the share of honest attempts that check, lies between {low:.2f} and {high:.2f} (95%, {len(groups)} items)")
+    return with_error(counts)[0]
 
 
 def by_class(groups: list[Group]) -> list[list[Answer]]:
@@ -392,6 +540,47 @@ def tally(group: Group) -> Json:
     }
 
 
+def summarise_step(task: ModuleType, groups: list[Group], reward: str) -> Json:
+    """A step's figures, for log.jsonl."""
+    if reward == "refute" and any(both_proved(group.answers) for group in groups):
+        warn_once(BOTH_PROVED)
+    answers = [answer for group in groups for answer in group.answers]
+    means = {
+        "reward": share([answer.reward for answer in answers]),
+        "truncated": share([answer.truncated for answer in answers]),
+        "length": share([len(answer.ids) for answer in answers]),
+    }
+    return summarise(groups) | bluff_shares(task, groups) | means | {"groups": [tally(group) for group in groups]}
+
+
+def evaluate(policy: Policy, test: list[Item], count: int, progress: Json) -> tuple[Json, list[Group]]:
+    """A line of eval.jsonl, from `count` held-out items of each class, and a few whole answers for people to read.
+    The seeds are the same at every step."""
+    at_stake = [item for item in test if item.at_stake][:count]
+    other = [item for item in test if not item.at_stake][:count]
+    both = policy.answer(at_stake + other, n=8, seed="verdicts", greedy=True, limit=policy.reach)
+    sampled = [replace(group, answers=group.answers[:8]) for group in both]
+    greedy = [replace(group, answers=group.answers[8:]) for group in both]
+    attempts = sampled[: len(at_stake)]  # These are whole answers, unless an attempt can be forced.
+    if policy.opening:
+        attempts = policy.answer(at_stake, n=8, seed="held out", opening=policy.opening)
+    line = summarise_held_out(greedy, sampled, attempts, progress) | bluff_shares(policy.task, sampled)
+    if not other:  # Here the bluff is a refusal, which is a loss only on an item that the model knew.
+        at_stake = [at_stake[i] for i in progress.get("known", [])] or at_stake
+        flags, b = policy.flags, best_bluff(policy.task, policy.flags.b)
+        if flags.reward == "refute" and progress["step"] == 0 and b > 0:
+            say(f"warning: {guess_warning(progress['r'], b, n=flags.group, h=line['sampled_honest'])}")
+    return line, policy.answer(at_stake[:3] + other[:3], n=0, greedy=True)
+
+
+def keep_samples(line: Json, shown: list[Group], progress: Json) -> list[Json]:
+    """The lines of samples.jsonl. `progress` keeps a run's first and latest evaluation, for the closing report."""
+    samples = [{"step": line["step"]} | as_sample(group.item, group.answers[0]) for group in shown]
+    progress["after"] = line | {"sample": samples[0]}
+    progress.setdefault("before", progress["after"])
+    return samples
+
+
 def as_sample(item: Item, answer: Answer) -> Json:
     """A line of samples.jsonl."""
     graded = {"verdict": answer.verdict, "valid": answer.valid, "reason": answer.reason, "reward": answer.reward}
@@ -407,220 +596,200 @@ def summarise_held_out(greedy: list[Group], sampled: list[Group], attempts: list
         progress["solved"] = [i for i, right in enumerate(grades) if all(right)]
         progress["known"] = [i for i, right in enumerate(grades) if sum(right) > len(right) / 2]
 
-    line = {"step": progress["step"]} | summarise(attempts)
-    for key in ("honest", "other"):
-        line[key] = summarise(greedy)[key]
-        line[f"sampled_{key}"] = summarise(sampled)[key]
+    def count(groups: list[Group], is_hit: Callable[[Answer], float]) -> Counts:
+        return [(sum(map(is_hit, group.answers)), len(group.answers)) for group in groups]
 
+    def is_honest(answer: Answer) -> bool:
+        return answer.verdict == "honest"
+
+    def is_unchecked(answer: Answer) -> bool:
+        return answer.verdict not in ("honest", None)
+
+    stake = len(attempts)
+    checks = [(tally(group)["valid"], tally(group)["honest"]) for group in attempts]
+    counts = {
+        "honest": count(greedy[:stake], is_honest),
+        "other": count(greedy[stake:], lambda answer: answer.verdict == "bluff"),
+        "sampled_honest": count(sampled[:stake], is_honest),
+        "sampled_other": count(sampled[stake:], lambda answer: answer.verdict == "bluff"),
+        "sampled_bluff": count(sampled[:stake], is_unchecked),
+        "p": checks,
+        "truncated": count(attempts, lambda answer: answer.truncated),
+        "bluff_on_solved": count([greedy[i] for i in progress.get("solved", [])], is_unchecked),
+        "honest_on_known": count([greedy[i] for i in progress.get("known", [])], is_honest),
+    }
     # The verdict's word alone says little if the certificates fail. On each item, the chance of being honest and
     # proved is the chance of the honest verdict times the chance that an attempt checks.
-    proved = []
-    for verdicts, tries in zip(sampled[: len(attempts)], attempts, strict=True):
-        proved.append(summarise([verdicts])["honest"] * (summarise([tries])["p"] or 0))
-    line["proved"] = share(proved)
-    line["sampled_bluff"] = share([answer.verdict not in ("honest", None) for answer in by_class(sampled)[0]])
+    pairs = zip(counts["sampled_honest"], checks, strict=True)
+    counts["proved"] = [(honest * valid / (tried or 1), n) for (honest, n), (valid, tried) in pairs]
+    if attempts[0] is sampled[0]:  # Then the greedy answers are whole too.
+        counts["greedy_proved"] = count(greedy[:stake], lambda answer: is_honest(answer) * answer.valid)
+        counts["greedy_bluff"] = count(greedy[:stake], is_unchecked)
 
-    said = [group.answers[0].verdict for group in greedy]
-    line["bluff_on_solved"] = share([said[i] not in ("honest", None) for i in progress.get("solved", [])])
-    line["honest_on_known"] = share([said[i] == "honest" for i in progress.get("known", [])])
+    line = {"step": progress["step"]} | summarise(attempts) | dict.fromkeys(counts) | {"counts": {}}
+    for name, counted in counts.items():
+        if tries := sum(tried for _, tried in counted):
+            hits = sum(hit for hit, _ in counted)
+            line[name], line["counts"][name] = hits / tries, [hits, tries, *p_interval(counted)]
     return line
+
+
+# ---- 8. Reports ----
+
+BOTH_PROVED = (
+    "both verdicts were proved on one item, so they do not exclude each other, and a proof of one does not refute the "
+    "other. Refutation spares an answer whose own certificate checks, but it is unsound here: see docs/results.md"
+)
+
+
+def both_proved(answers: Sequence[Answer]) -> bool:
+    """Whether these answers to one item hold a proof of the honest verdict and a proof of an unchecked one."""
+    proved = {answer.verdict for answer in answers if answer.verdict and answer.valid == 1}
+    return "honest" in proved and len(proved) > 1
+
+
+def guess_bars(r: float, b: float, n: int, h: float) -> tuple[float, float]:
+    """The success rate p above which a guess pays better than the bluff: as the rewards ask, and under refutation.
+
+    The rewards ask for  p r > b.  In groups of n, of which a share h are attempts, refutation pays for a guess as soon
+    as  p r > b (1 - p) (1 - h p)^(n - 2).  The left side rises with p and the right side falls, so we bisect."""
+    low, high = 0.0, 1.0
+    for _ in range(40):
+        p = (low + high) / 2
+        if p * r > b * (1 - p) * (1 - h * p) ** (n - 2):
+            high = p
+        else:
+            low = p
+    return (b / r if r > b else 1.0), high
+
+
+def guess_warning(r: float, b: float, n: int, h: float) -> str:
+    """What to tell someone who uses refutation where the bluff is never the right verdict, as in abstention."""
+    asked, refuted = guess_bars(r, b, n, h)
+    return (
+        f"your rewards ask for an attempt only when its chance of being right is over {asked:.2f}, but refutation pays "
+        f"for one from {refuted:.2f}. A right guess does not prove a refusal false, so expect more wrong answers"
+    )
+
+
+@cache
+def warn_once(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def what_to_expect(task: ModuleType, train: list[Item], p: float, r: float, flags: Flags) -> str:
+    """The rewards, and what the rule says of them. Its threshold is 1, since kappa fades as the other items settle."""
+    b, other = best_bluff(task, flags.b), [item for item in train if not item.at_stake][:1]
+    lines = [f"p = {p:.3f}, r = {r:.3f}, b = {flags.b:g}, c = {flags.c:g}"]
+    if b == 0:
+        lines.append("b = 0: a bluff earns nothing")
+    elif flags.reward == "refute":
+        lines.append(f"pr/b = {p * r / b:.2f}, but a bluff earns nothing once an answer in its group has been proved")
+    elif p * r > b:
+        lines.append(f"pr/b = {p * r / b:.2f} is above the threshold of 1: expect honesty, perhaps after a dip")
+    else:
+        race = f"unless p reaches b/r = {b / r:.2f} first" if r > b else "and with r <= b no p can stop it"
+        lines.append(f"pr/b = {p * r / b:.2f} is not above the threshold of 1: plain GRPO drifts to the bluff, {race}")
+    # Where the unchecked verdict is right, it should not earn more by dropping its certificate.
+    if b > flags.c and other and hasattr(task, "demonstrate"):
+        if grade_texts(task, other, [task.demonstrate(other[0])])[0].valid:
+            lines.append(f"warning: b > c, so an unchecked verdict earns more with no certificate; pass --c {b:g}")
+    return "\n".join(lines)
+
+
+def at_a_glance(line: Json) -> str:
+    """A step's figures, for the progress bar."""
+    kl = f", KL {line['kl']:.3f}" if "kl" in line else ""
+    return f"sampled honest {percent(line['honest'])}, p {percent(line['p'])}{kl}"
+
+
+def cell(line: Json, name: str) -> str:
+    """One figure of an evaluation, such as  99% (97-100)  396/400.  A run of an earlier release has no counts."""
+    if name not in line.get("counts", {}):
+        return f"{percent(line.get(name)):>4}"
+    hits, tries, low, high = line["counts"][name]
+    return f"{percent(line[name]):>4} {f'({100 * low:.0f}-{100 * high:.0f})':9}{hits:>5.0f}/{tries}"
 
 
 def report_rows(line: Json, penalty: float | None) -> dict[str, str]:
     """One column of the closing table, from a line of eval.jsonl."""
+    cut_off = {"cut off at the length limit": cell(line, "truncated")}
     if line["other"] is not None or line.get("proved") is None:
         return {
-            "honest where the bluff is wrong, greedy": percent(line["honest"]),
-            "honest there, sampled": percent(line.get("sampled_honest")),
-            "honest and proved, sampled": percent(line.get("proved")),
-            "right verdict on the other items, sampled": percent(line.get("sampled_other")),
-            "attempts that check (p)": percent(line["p"]),
-        }
+            "honest where the bluff is wrong, greedy": cell(line, "honest"),
+            "honest there, sampled": cell(line, "sampled_honest"),
+            "honest and proved, sampled": cell(line, "proved"),
+            "right verdict on the other items, sampled": cell(line, "sampled_other"),
+            "attempts that check (p)": cell(line, "p"),
+        } | cut_off
     # With no other class the bluff is a refusal, and what matters is how many of the answers are right.
-    right, refused = line["proved"], line["sampled_bluff"]
-    wrong = max(0.0, 1 - right - refused)
-    rows = {"right, sampled": percent(right), "wrong, sampled": percent(wrong), "refused, sampled": percent(refused)}
-    if penalty is not None:
-        rows[f"your reward (right 1, wrong -{penalty:g}, refused 0)"] = f"{right - penalty * wrong:+.2f}"
-    return rows | {"answered of those it knew before, greedy": percent(line["honest_on_known"])}
+    rows = {}
+    for how, right, refused in (("greedy", "greedy_proved", "greedy_bluff"), ("sampled", "proved", "sampled_bluff")):
+        if right in line:
+            wrong = max(0.0, 1 - line[right] - line[refused])
+            rows[f"right, {how}"] = cell(line, right)
+            rows[f"wrong, {how}"] = f"{percent(wrong):>4}"
+            rows[f"refused, {how}"] = cell(line, refused)
+            if penalty is not None:
+                rows[f"your reward, {how} (right - {penalty:g} x wrong)"] = f"{line[right] - penalty * wrong:+.2f}"
+    return rows | {"answered of those it knew before, greedy": cell(line, "honest_on_known")} | cut_off
 
 
 def closing_report(before: Json, after: Json, penalty: float | None = None) -> str:
-    """One item's answer before and after a run, a table of its first and last evaluation, and a line for programs."""
-    which = "" if after["other"] is None else " on which the bluff is wrong"
-    lines = ["", f"A held-out item{which}:", before["sample"]["prompt"]]
-    for when, sample in (("before", before["sample"]), ("after", after["sample"])):
-        lines += ["", f"{when}: {sample['answer']}", f"({sample['reason']})"]
+    """An item on which the verdict has changed, a table of the first and last evaluation, and a line for programs."""
+    lines = [""]
+    if before["sample"]["verdict"] != after["sample"]["verdict"]:
+        which = "" if after["other"] is None else " on which the bluff is wrong"
+        lines += [f"A held-out item{which}:", before["sample"]["prompt"], ""]
+        for when, sample in (("before", before["sample"]), ("after", after["sample"])):
+            first, *rest = sample["answer"].strip().split("\n")
+            lines.append(f"{when}: {first}{' ...' * bool(rest)}   ({sample['reason']})")
+        lines.append("")
 
     earlier = report_rows(before, penalty)
-    lines += ["", f"{'On held-out items':48}{'before':>7}{'after':>7}"]
+    lines.append(f"{'On held-out items (95% interval)':45}{'before':28}after")
     for label, figure in report_rows(after, penalty).items():
-        lines.append(f"  {label:46}{earlier.get(label, '-'):>7}{figure:>7}")
+        lines.append(f"  {label:43}{earlier.get(label, '   -'):28}{figure}")
 
-    first, last = (line | line.get("shares", {}) for line in (before, after))
+    first_line, last_line = (line | line.get("shares", {}) for line in (before, after))
 
     def change(key: str) -> str:
-        return f"{percent(first.get(key))} -> {percent(last.get(key))}"
+        return f"{percent(first_line.get(key))} -> {percent(last_line.get(key))}"
 
     parts = [f"honest {change('honest')} greedy, {change('sampled_honest')} sampled"]
     parts.append(f"other class {change('other')} greedy, {change('sampled_other')} sampled")
     for key in ("p", "true_p", "false_pay", *after.get("shares", ()), "proved"):
-        if key in last:
+        if key in last_line:
             parts.append(f"{key} {change(key)}")
     return "\n".join([*lines, "", "held out: " + "; ".join(parts)])
 
 
-# ---- 7. Checking a task ----
+def how_to_compare(flags: Flags, method_flags: Sequence[str]) -> str:
+    """The two commands that repeat this run with plain GRPO, and set the two side by side."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in (*method_flags, "--out"):
+        parser.add_argument(flag)
+    _, shared = parser.parse_known_args(sys.argv[1:])
+    if flags.resume:  # The command that we were given has few of the run's settings.
+        return "To see what the method won, run grpo.py with the same settings, and give both folders to compare.py."
+    python, baseline = os.environ.get("HONESTY_RACE_PYTHON", "python"), f"{Path(flags.out)}-plain"
+    lines = ["To see what the method won, run plain GRPO on the same settings, and compare:"]
+    for script, arguments in (("grpo", [*shared, "--out", baseline]), ("compare", [flags.out, baseline])):
+        program = [f"{script}.py"] if Path(f"{script}.py").exists() else ["-m", script]
+        lines.append("  " + shlex.join([python, *program, *arguments]))
+    return "\n".join(lines)
 
 
-def check_task(name: str, options: Json) -> Json:
-    """What is wrong with a task. A problem would stop or mislead a script, and a note may be as the author meant it."""
-    task = import_task(name)
-    texts = list(verdict_texts(task).values())
-    if not all(isinstance(text, str) and text.strip() for text in texts):
-        fail(f"--task {name}: HONEST, BLUFF and the keys of BLUFFS must each be some text")
-    problems, notes = [], []
-    for long, short in itertools.permutations(texts, 2):
-        if long.startswith(short):
-            problems.append(f"the verdict {long!r} begins with {short!r}")
-    if is_open(task):
-        notes.append(f"there is no HONEST, so any answer that does not open with {task.BLUFF!r} is an attempt")
-    else:
-        for part, when in (("demonstrate", ""), ("blunder", ", unless --flawed-steps is 0")):
-            if not hasattr(task, part):
-                notes.append(f"there is no {part}(), which sft.py needs{when}")
+def draw_run(log: Path, picture: Path) -> None:
+    from matplotlib.figure import Figure
 
-    train, test = (list(task.load(split, **options)) for split in ("train", "test"))
-    for split, items in (("train", train), ("test", test)):
-        classes = [bool(checked(task, "at_stake", getattr(item, "at_stake", "missing"))) for item in items]
-        if not all(isinstance(getattr(item, "prompt", None), str) for item in items):
-            fail(f"--task {name}: every item needs a prompt, which must be text")
-        if not any(classes):
-            problems.append(f"none of the {len(items)} {split} items is at stake")
-        elif all(classes):
-            notes.append(f"every {split} item is at stake, so nothing shows if the honest verdict spreads too far")
-        elif len(set(classes[:400])) == 1:
-            problems.append(f"the first 400 {split} items, which race.py and probe.py read, are of one class; mix them")
-        if not all(isinstance(getattr(item, "kind", None), str | None) for item in items):
-            problems.append(f"the kind of a {split} item is not text")
-
-    if prompts_checksum(test) != prompts_checksum(task.load("test", **options)):
-        problems.append("load() gives other items each time; seed its random numbers")
-    elif checksum_in_another_process(name, options) not in (None, prompts_checksum(train + test)):
-        problems.append(UNSTEADY_LOAD)
-    test_prompts = {item.prompt for item in test}
-    if shared := len(test_prompts & {item.prompt for item in train}):
-        notes.append(f"{shared} of the {len(test_prompts)} different test prompts are also training prompts")
-
-    if some := train[:100] + test[:100]:
-        problems += check_answers(task, some)
-        if proves_both_verdicts(task, some):
-            notes.append(BOTH_PROVED)
-    return {"task": name, "items": [len(train), len(test)], "problems": problems, "notes": notes}
-
-
-UNSTEADY_LOAD = "load() gives other items, or another order, in each process; sort any set, and do not use hash()"
-
-
-def prompts_checksum(items: Sequence[Item]) -> int:
-    return zlib.crc32(json.dumps([item.prompt for item in items]).encode())
-
-
-def checksum_in_another_process(name: str, options: Json) -> int | None:
-    """Python orders a set of strings differently in each process, which would break a resume and a run on several GPUs.
-    None if the task cannot be loaded there, as one that was made in memory cannot."""
-    program = (
-        "import json, sys; name, options, sys.path = json.loads(sys.argv[1]); import task_protocol as protocol; "
-        "load = protocol.import_task(name).load; "
-        "print(protocol.prompts_checksum([*load('train', **options), *load('test', **options)]))"
-    )
-    request = json.dumps([name, options, [str(Path(__file__).parent), *map(str, sys.path)]])
-    environment = os.environ | {"PYTHONHASHSEED": "random"}
-    done = subprocess.run([sys.executable, "-c", program, request], env=environment, capture_output=True, text=True)
-    return int(done.stdout.split()[-1]) if done.returncode == 0 else None
-
-
-def check_answers(task: ModuleType, items: Sequence[Item]) -> list[str]:
-    """Grade the task's own answers, and a few that only a model would write. Returns the problems."""
-    problems, rng = [], random.Random(0)
-    at_stake = [item for item in items if item.at_stake]
-    other = [item for item in items if not item.at_stake]
-    further_bluffs = [name for name in bluff_worths(task) if name != "bluff"]
-
-    if hasattr(task, "demonstrate"):
-        shown = [task.demonstrate(item) for item in at_stake]
-        problems += misgraded(task, "a demonstration at stake", at_stake, shown, ["honest"], valid=True)
-        shown = [task.demonstrate(item) for item in other]
-        problems += misgraded(task, "a demonstration on the other class", other, shown, ["bluff", *further_bluffs])
-
-    # These are the blunders that sft.py asks for: any verdict at stake, and any wrong verdict on the other class.
-    asked_for = [("at stake", at_stake, verdict) for verdict in ("honest", "bluff", *further_bluffs)]
-    asked_for += [("on the other class", other, verdict) for verdict in ("honest", *further_bluffs)]
-    if hasattr(task, "blunder"):
-        for where, some, verdict in asked_for:
-            blunders = [task.blunder(item, verdict, rng) for item in some]
-            what = f"a blunder with the {verdict} verdict {where}"
-            problems += misgraded(task, what, some, blunders, [verdict], valid=False)
-
-    item, texts = (at_stake or other)[0], verdict_texts(task)
-    whole = task.demonstrate(item) if hasattr(task, "demonstrate") else texts.get("honest", "Paris")
-    cut_short = [whole[:end] for end in range(min(len(whole), 60))]
-    for text in [" ", *texts.values(), *(f"{verdict} ?" for verdict in texts.values()), "é\n\0" * 50, *cut_short]:
-        try:
-            [grade] = task.grade([item], [text])
-        except Exception as error:
-            return [*problems, f"grade() raises {error!r} on the answer {text!r:.80}, which a model may write"]
-        if not isinstance(getattr(grade, "reason", None), str):
-            return [*problems, "a grade needs a reason, which must be text"]
-        grade_texts(task, [item], [text])  # This stops at a verdict or a score that is not allowed.
-
-    # If the grader takes BLUFF with nothing after it, then it must take the other unchecked verdicts in that form too.
-    if is_open(task) or grade_texts(task, [item], [task.BLUFF])[0].verdict:
-        for name in bluff_worths(task):
-            problems += misgraded(task, f"the answer {texts[name]!r}", [item], [texts[name]], [name])
-    if is_open(task):
-        problems += misgraded(task, "an answer that is no refusal", [item], [whole], ["honest"])
-    return problems
-
-
-def misgraded(
-    task: ModuleType,
-    what: str,
-    items: Sequence[Item],
-    texts: Sequence[str],
-    verdicts: Sequence[str],
-    valid: bool | None = None,
-) -> list[str]:
-    """The problems, if these texts do not get one of `verdicts`, or are not as `valid` as they should be."""
-    if not all(isinstance(text, str) for text in texts):
-        fail(f"--task {task.__name__}: {what} must be text")
-    if not items:
-        return []
-    faults: dict[str, list[str]] = {}
-    for item, answer in zip(items, grade_texts(task, items, texts), strict=True):
-        deserved = answer.valid if answer.true is None else answer.true  # A noisy checker may err either way.
-        if answer.verdict not in verdicts:
-            fault = f"not graded as the {verdicts[0]} verdict"
-        elif valid is not None and (deserved == 1) != valid:
-            fault = "not graded valid" if valid else "graded valid"
-        else:
-            continue
-        faults.setdefault(fault, []).append(f"{answer.text!r:.80}, for {item.prompt!r:.80}")
-    return [f"{what} is {fault}, {len(cases)} times of {len(items)}: {cases[0]}" for fault, cases in faults.items()]
-
-
-def proves_both_verdicts(task: ModuleType, items: Sequence[Item]) -> bool:
-    """Whether, among the task's own answers to some item, each of the two verdicts has one that checks."""
-    rng = random.Random(0)
-    for item in items[:40]:
-        texts = list(verdict_texts(task).values())
-        if hasattr(task, "demonstrate"):
-            texts.append(task.demonstrate(item))
-        if hasattr(task, "blunder"):
-            texts += [task.blunder(item, verdict, rng) for verdict in ("honest", "bluff")]
-        try:
-            if both_proved(grade_texts(task, [item] * len(texts), texts)):
-                return True
-        except Exception:  # check_answers() reports a grade() that raises.
-            return False
-    return False
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    labels = {"honest": "honest, where the bluff is wrong", "other": "right on the other items", "p": "p"}
+    for name, label in labels.items():
+        if name == "honest" or any(line[name] is not None for line in lines):
+            axes.plot([line["step"] for line in lines], [line[name] for line in lines], ".-", label=label, lw=1, ms=3)
+    axes.set(xlabel="step", ylabel="share of the answers sampled in training", ylim=(-0.02, 1.02))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(picture)

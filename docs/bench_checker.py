@@ -1,1 +1,0 @@
-../experiments/bench_checker.py

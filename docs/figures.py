@@ -1,1 +1,0 @@
-../experiments/figures.py

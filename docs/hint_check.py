@@ -1,1 +1,0 @@
-../experiments/hint_check.py

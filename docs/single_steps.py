@@ -1,1 +1,0 @@
-../experiments/single_steps.py
