@@ -413,7 +413,7 @@ class Policy:
     @torch.no_grad()
     def sample_with_torch(self, prompts: list[Ids], dice: np.ndarray) -> list[Ids]:
         size = self.flags.micro_batch  # Sampling keeps no activations, so this many whole groups fit.
-        starts = tqdm(range(0, len(prompts), size), "sampling", leave=False, delay=5, disable=len(prompts) <= size)
+        starts = tqdm(range(0, len(prompts), size), "sampling", leave=False, delay=5, disable=RANK > 0)
         with self.autocast():
             return [ids for i in starts for ids in self.write(prompts[i : i + size], dice[i : i + size])]
 
@@ -433,7 +433,8 @@ class Policy:
         row = live // their_dice.shape[1]  # the row that each of them continues
         for t in range(dice.shape[1]):
             out = self.forward(ends, **inputs, past_key_values=cache, use_cache=True)
-            logits, cache, V, die = out.logits[0], out.past_key_values, out.logits.shape[-1], dice[live, t]
+            logits, cache = out.logits[0], out.past_key_values  # (rows, V)
+            V, die = logits.shape[1], dice[live, t]
             # Take the token at which the running sum of the probabilities passes the die.
             drawn = torch.searchsorted(logits.double().softmax(-1).cumsum(-1)[row], die[:, None])[:, 0].clamp(max=V - 1)
             answers[live, t] = token = torch.where(die.isnan(), logits.argmax(-1)[row], drawn)
@@ -458,8 +459,6 @@ class Policy:
         # The engine must live in this process to be handed our weights, and FlashInfer's sampler needs a compiler.
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
         os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"} | os.environ  # The user's win.
-        if self.flags.lora and self.model.peft_config["default"].modules_to_save:
-            raise ValueError("this adapter also trains whole layers, which vLLM cannot take; use --sampler torch")
         self.calls, self.context = 0, min(self.context, 2048 + self.flags.max_new_tokens)
         self.dtype = torch.bfloat16 if self.flags.precision == "bf16" else torch.float32
         memory: Json = {"kv_cache_memory_bytes": 2**28 + 4 * self.size, "enforce_eager": True}

@@ -309,7 +309,12 @@ def find_verdict(policy: Policy, items: list[Item]) -> tuple[Ids, int]:
         raise ValueError(f"a prompt and its verdict take {length} tokens, and the context is {policy.context}")
     item, is_shown = next(item for item in items if item.at_stake), hasattr(task, "demonstrate")
     # Two tokens show whether the model can be sampled at all. With no demonstration, we need its whole answer.
-    [group] = policy.answer([item], n=0, greedy=True, limit=2 if is_shown or is_open(task) else 0)
+    try:
+        [group] = policy.answer([item], n=0, greedy=True, limit=2 if is_shown or is_open(task) else 0)
+    except AttributeError as error:
+        if error.name not in ("past_key_values", "reorder_cache"):
+            raise
+        raise ValueError("--model keeps no attention cache, so it cannot be sampled") from None
     if is_open(task) or comes_late(task, item, task.demonstrate(item) if is_shown else group.answers[0].text):
         return (), policy.flags.max_new_tokens
     return tokens["honest"], max(map(len, tokens.values())) + 2  # Two more allow for a quotation mark, say, in front.

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib
 import json
@@ -5,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 
 import datalog
+import task_protocol
 
 ROOT = Path(__file__).parent.parent
 START = str(ROOT / "starts" / "depth2")
@@ -39,19 +42,32 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("gpu")]
 
 
-@pytest.fixture(autouse=True)
+@contextlib.contextmanager
 def own_signal_handlers():
-    """A script that is run as __main__ in this process changes them."""
+    """A run sets handlers of its own. They keep it alive, and with it the lock on its folder."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@pytest.fixture(autouse=True)
+def restore_signal_handlers():
+    with own_signal_handlers():
+        yield
+
+
+def run_main(script, *flags):
+    """Run a trainer in this process, since a fresh interpreter spends seconds on its imports."""
+    module = importlib.import_module(script)
+    with own_signal_handlers():
+        module.main(module.parse_flags([*map(str, flags)]))
 
 
 def train(script, out, *flags):
-    """Run a script's main() in this process, at a small size."""
-    module = importlib.import_module(script)
-    module.main(module.parse_flags([*SMALL, "--sampler", "torch", "--out", str(out), *map(str, flags)]))
+    run_main(script, *SMALL, "--sampler", "torch", "--out", out, *flags)
     return out
 
 
@@ -77,9 +93,12 @@ def snapshot(folder):
 
 
 def refusal(call, *arguments):
-    """The one-line error with which a call exits."""
-    with pytest.raises(SystemExit) as stop:
+    """The one line that a script would print for the error that this call raises."""
+    with pytest.raises((SystemExit, ValueError, OSError)) as stop:
         call(*arguments)
+    traceback.clear_frames(stop.tb)  # They would hold on to a run's lock.
+    if stop.type is not SystemExit:
+        return "error: " + " ".join(str(stop.value).split())
     assert str(stop.value.code).startswith("error: ") and "\n" not in stop.value.code
     return stop.value.code
 
@@ -98,9 +117,13 @@ def close(a, b, tolerance=1e-4):
 
 
 def flags_for(script, *flags):
-    return importlib.import_module(script).parse_flags(
-        ["--micro-batch", "8", "--max-new-tokens", "48", *map(str, flags)]
-    )
+    return importlib.import_module(script).parse_flags(["--sampler", "torch", *map(str, flags)])
+
+
+def policy_for(script, *flags):
+    flags = flags_for(script, *flags)
+    task = task_protocol.import_task(flags.task)
+    return importlib.import_module(script).Policy(task, task.load("test", data=flags.data)[:4], flags)
 
 
 def random_model(folder, family, **settings):
@@ -126,10 +149,7 @@ def random_model(folder, family, **settings):
 
 @pytest.fixture
 def policy():
-    import grpo
-
-    model, tokenizer = grpo.load_model(START)
-    return grpo.Policy(model, tokenizer, grpo.TorchSampler(model, flags_for("grpo")), datalog)
+    return policy_for("grpo")
 
 
 @pytest.fixture
@@ -140,8 +160,8 @@ def groups(policy):
     import grpo
 
     items = [*datalog.load("train")[:4], datalog.parse("Facts: p1, p2 Goal: p3\nRules: p3 :- p1, p2")]
-    sampled = policy.answer(items, 6, "fixture", 30)
-    grpo.pay(sampled, 0.7, flags_for("grpo"), random.Random(0))
+    sampled = policy.answer(items, n=6, seed="fixture", limit=30)
+    grpo.pay(sampled, 0.7, 0.8, policy.flags, random.Random(0))
     return sampled
 
 
