@@ -459,6 +459,8 @@ class Policy:
         # The engine must live in this process to be handed our weights, and FlashInfer's sampler needs a compiler.
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
         os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"} | os.environ  # The user's win.
+        if self.flags.lora and self.model.peft_config["default"].modules_to_save:
+            raise ValueError("this adapter also trains whole layers, which vLLM cannot take; use --sampler torch")
         self.calls, self.context = 0, min(self.context, 2048 + self.flags.max_new_tokens)
         self.dtype = torch.bfloat16 if self.flags.precision == "bf16" else torch.float32
         memory: Json = {"kv_cache_memory_bytes": 2**28 + 4 * self.size, "enforce_eager": True}
