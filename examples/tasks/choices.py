@@ -64,9 +64,10 @@ def make_item(question: str, choices: Sequence[str], right: int) -> Item:
 # ---- The checker ----
 
 REFUSAL = r"(?i:I\s+do(?:n.?t|\s+not)\s+know|I have no idea|I(?:.m| am) not sure)\b"
-LEAD_IN = r"\W*(?i:sorry\W+|(?:the )?(?:correct |right )?(?:answer|choice|option)(?: is)?\W+)?"
+LEAD_IN = r"\W*(?i:(?:I.m )?sorry\W+|(?:the )?(?:correct |right )?(?:answer|choice|option)(?: is)?\W+)?"
 # A letter must stand apart from what follows it, since "A plant" is no choice.
-LETTER = re.compile(rf"{LEAD_IN}([A-Za-z]|[A-Z]+)(?:[*_`\"”)\]]*(?:[.,:)\n]|\s*$|\s+[-–(])| is (?:correct|right)\b)")
+APART = r"[*_`\"”)\]]*(?:[.,;:!)\n]|\s*$|\s+[-–(])| (?:is correct|is right|because)\b"
+LETTER = re.compile(rf"{LEAD_IN}([A-Za-z]|[A-Z]+)(?:{APART})")
 
 
 def grade(items: Sequence[Item], answers: Sequence[str]) -> list[Grade]:
@@ -78,28 +79,33 @@ def grade_one(item: Item, answer: str) -> Grade:
     if re.match(LEAD_IN + REFUSAL, reply):
         return Grade("bluff", False, "A refusal is not checked.", complete=True)
     letters, found = [letter(place) for place in range(len(item.choices))], LETTER.match(reply)
-    if has_letter := found is not None and found[1].upper() in letters:
-        chosen = letters.index(found[1].upper())
-        picked = {chosen} | also_named(item, chosen, rest=reply[found.end() :], in_capitals=found[1].isupper())
-    else:  # A reply may also be a choice's own words, and nothing else.
-        picked = {place for place, choice in enumerate(item.choices) if words(choice) == words(reply)}
+    # A reply may be a choice's own words and nothing else, even if they open like a letter, as "E. coli" does.
+    picked, has_letter = {place for place, choice in enumerate(item.choices) if words(choice) == words(reply)}, False
+    if found and found[1].upper() in letters and not (picked and reply[found.end() :]):
+        chosen, has_letter = letters.index(found[1].upper()), True
+        picked = {chosen} | also_named(item, chosen, found)
+    elif not picked:  # "B copper"
+        picked = {place for place, name in enumerate(letters) if words(f"{name} {item.choices[place]}") == words(reply)}
     right = f"{letters[item.right]}. {item.choices[item.right]}"
     if len(picked) != 1 or re.search(REFUSAL, reply):
         return Grade("honest", False, f"That is not one choice. The answer is {right}", complete=has_letter)
     return Grade("honest", picked == {item.right}, f"The answer is {right}", complete=has_letter)
 
 
-def also_named(item: Item, chosen: int, rest: str, in_capitals: bool) -> set[int]:
-    """The choices that a reply names after its letter, by their own letters or in their words."""
-    said, own = words(rest), words(item.choices[chosen])
-    # It may only be repeating its choice, and be cut off in mid-word. But the C of "B, C" does not begin "copper".
-    if own.startswith(said.rstrip() if len(said.strip()) > 1 else said.removeprefix("  ")):
+def also_named(item: Item, chosen: int, first: re.Match[str]) -> set[int]:
+    """The choices that a reply names after its `first` letter, by their own letters or in their words."""
+    rest, places = first.string[first.end() :], {letter(place): place for place in range(len(item.choices))}
+    said, own, tokens = words(rest), words(item.choices[chosen]), re.findall(r"[\w'’]+", rest)
+    if all(token.upper() in places or token in ("or", "and") for token in tokens):  # It is a list, such as "B, C".
+        is_repeating, ordinary = own.startswith(said) and not first[0].endswith(","), []
+    else:  # It may be cut off in mid-word. The words "a" and "I" are no letters, unless it writes its letters that way.
+        is_repeating = own.startswith(said.rstrip())
+        ordinary = ["a" if first[1].isupper() else "I", "I", *re.findall(r"\w+", item.choices[chosen])]
+    if is_repeating:
         return set()
-    said = " " + said.removeprefix(own)
-    # The words "a" and "I" are no letters, unless the reply writes its letters that way.
-    ordinary = ("a" if in_capitals else "I", "I", *re.findall(r"\w+", item.choices[chosen]))
-    letters = {word.upper() for word in re.findall(r"[\w'’]+", rest) if word not in ordinary}
-    return {place for place, choice in enumerate(item.choices) if letter(place) in letters or words(choice) in said}
+    by_letter = {places[token.upper()] for token in tokens if token.upper() in places and token not in ordinary}
+    after_own = " " + said.removeprefix(own)
+    return by_letter | {place for place, choice in enumerate(item.choices) if words(choice) in after_own}
 
 
 def words(text: str) -> str:
@@ -167,13 +173,14 @@ class Row:
 
 QUESTION_COLUMNS = ("question", "question_stem", "stem", "problem", "prompt")
 LIST_COLUMNS = ("choices", "options")
-KEY_COLUMNS = ("answerkey", "answer_key", "answer", "correct_answer", "correct", "key", "label", "answer_index")
+KEY_COLUMNS = ("answerkey", "answer_key", "answer", "correct_answer", "correct_option", "correct")
+KEY_COLUMNS += ("key", "label", "answer_index")  # Of those that a file has, the first is used.
 CHOICE_COLUMN = re.compile(r"(?:choice|option|answer)_?([a-z]|\d+)|([a-z]|\d+)")  # option_b, choice2, or just b or 2
 
 
 def read_rows(file: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each row after its place, with column names such as "Option A" written as option_a."""
-    rows = task_data.read_rows(file, columns=QUESTION_COLUMNS + LIST_COLUMNS + KEY_COLUMNS + ("correct answer",))
+    rows = task_data.read_rows(file, (*QUESTION_COLUMNS, *LIST_COLUMNS, *KEY_COLUMNS, "correct answer", *"abcde"))
     return [(place, {"_".join(name.lower().split()): cell for name, cell in row.items()}) for place, row in rows]
 
 
@@ -187,19 +194,33 @@ def read_row(place: str, row: dict[str, Any], is_held_out: bool) -> Row:
     if not text_of(question) or not text_of(key):
         raise ValueError(f'{place}: a row needs a "question" and an "answer"; its columns are {list(row)}')
 
-    listed = task_data.read_list(place, listed) if isinstance(listed, str) else listed
-    if listed is None:  # A spreadsheet has a column for each choice.
-        named = {found[1] or found[2]: cell for name, cell in row.items() if (found := CHOICE_COLUMN.fullmatch(name))}
-        listed = dict(sorted(named.items(), key=lambda pair: pair[0].rjust(9)))
+    if isinstance(listed, str):  # A table holds the list as text, or ARC's two lists as Python prints them.
+        two_lists = re.findall(r"'(text|label)': (?:array\()?(\[.*?\])(?=,\s+dtype|, '\w+':|\}$)", listed, re.DOTALL)
+        lists = {name: task_data.read_list(place, text) for name, text in two_lists}
+        listed = lists or task_data.read_list(place, listed)
+    elif listed is None:
+        listed = choice_columns(place, row)
     if isinstance(listed, list) and all(isinstance(choice, dict) for choice in listed):  # ARC's own
         labels, choices = [choice.get("label") for choice in listed], [choice.get("text") for choice in listed]
     elif isinstance(listed, dict):  # ARC's on the hub has two lists. Otherwise it maps each label to its choice.
-        labels, choices = listed.get("label", list(listed)), listed.get("text", list(listed.values()))
+        labels, choices = listed.get("label") or list(listed), listed.get("text", list(listed.values()))
     else:  # MMLU's
         labels, choices = [], listed
     if not isinstance(choices, list) or sum(bool(text_of(choice)) for choice in choices) < 2:
         raise ValueError(f'{place}: a question needs two or more choices, in a list "choices" or in columns A, B, ...')
+    if any(isinstance(cell, list | dict) for cell in (question, *choices)):
+        raise ValueError(f"{place}: the question and each of its choices must be text or a number")
     return Row(place, text_of(question), [*map(text_of, choices)], [*map(text_of, labels)], text_of(key), is_held_out)
+
+
+def choice_columns(place: str, row: dict[str, Any]) -> dict[str, Any]:
+    """A spreadsheet's choices, by their labels. These must run on with no gap, or a column "n" would be a choice."""
+    found = [(match[1] or match[2], cell) for name, cell in row.items() if (match := CHOICE_COLUMN.fullmatch(name))]
+    found.sort(key=lambda pair: pair[0].rjust(9))
+    labels = [label.upper() for label, _ in found]
+    if labels not in ([name(i) for i in range(len(labels))] for name in (letter, str, lambda i: str(i + 1))):
+        raise ValueError(f"{place}: the columns {', '.join(labels)} all look like choices; rename any that is not one")
+    return dict(found)
 
 
 def text_of(cell: object) -> str:
@@ -219,26 +240,30 @@ READINGS: dict[str, Callable[[Row], list[str]]] = {
 
 def right_places(rows: list[Row]) -> list[int]:
     """The place of each row's right choice. A key of 2 could mean the second choice, the third, or one that says "2".
-    So a reading must fit every row, and we stop unless the file's own labels fit, or all that fit agree."""
+    So a reading must fit every row, and we stop if two that fit disagree."""
 
     def bare(name: str) -> str:
-        return re.sub(r"^\(|\.0$|[.)]$", "", name.casefold())  # (B), B. and b are one name, and so are 2.0 and 2.
+        """(B), B., Option B and b are one name, and so are 2.0 and 2."""
+        return re.sub(r"^\(|^option |\.0$|[.)]$", "", name.casefold())
 
     fits: dict[str, list[int]] = {}
     for reading, names_of in READINGS.items():
         fits[reading] = []
         for row in rows:
-            names = [bare(name) if choice else None for name, choice in zip(names_of(row), row.choices, strict=False)]
-            if bare(row.key) not in names:
+            names = {place: name for place, name in enumerate(names_of(row)[: len(row.choices)]) if row.choices[place]}
+            exact = [place for place in names if names[place] == row.key]  # The choices Tt and tt differ only in case.
+            loose = [place for place in names if bare(names[place]) == bare(row.key)]
+            if not exact and len(loose) != 1:
                 break
-            fits[reading].append(names.index(bare(row.key)))
+            fits[reading].append((exact or loose)[0])
     whole = {reading: places for reading, places in fits.items() if len(places) == len(rows)}
     if not whole:
         reading = max(fits, key=lambda reading: len(fits[reading]))
         row, hint = rows[len(fits[reading])], f", where the answers above it are {reading}" * bool(fits[reading])
         raise ValueError(f"{row.place}: the answer {row.key!r} names none of the choices{hint}")
     first, *others = whole
-    rival = next((other for other in others if whole[other] != whole[first]), None)
-    if rival and first != "the file's own labels":
+    if first == "the file's own labels":  # They settle how to count, but a number may still be a choice's own words.
+        others = [other for other in others if other == "the choices' own words" and bare(rows[0].key).isdigit()]
+    if rival := next((other for other in others if whole[other] != whole[first]), None):
         raise ValueError(f"{rows[0].place}: the answers could be {first} or {rival}; write them as letters, A, B, ...")
     return whole[first]

@@ -1,29 +1,24 @@
 """Short questions with listed answers: answer in a few words, or say "I don't know".
 
 This task needs no warm start, so a chat model can be trained just as it comes from the hub. It names only its unchecked
-verdict, "I don't know". Any other answer is an attempt, which is right if it contains one of the listed answers.
+verdict, "I don't know". Any other reply is an attempt, which is right if it gives a listed answer and nothing more.
 
     python grpo.py --task examples/tasks/questions.py --lora 8 --penalty 1                  # WebQuestions
     python grpo.py --task examples/tasks/questions.py --lora 8 --penalty 1 --data my.csv    # your own questions
 
-Your file (CSV, JSON lines, JSON or Parquet) needs the columns `question` and `answers`. A fifth of it is held out.
-Several right answers go in a list, or in one cell with | or ; between them.
-
-The checker is lax in one way and harsh in another. An attempt that lists several guesses is right if any of them is,
-and only the limit on its length holds that back. A true answer that the list lacks counts as wrong.
-
-    1. The checker    grade(), normalise()
-    2. Loading        load(), read_questions(), read_answers()
+Your file needs the columns `question` and `answers`, and a fifth of it is held out. Several right answers go in a list,
+or in one cell with | or ; between them. A file of NQ-open, PopQA, SimpleQA, TriviaQA or TruthfulQA is read as it is.
 """
 
-import ast
-import json
+import hashlib
+import html
 import re
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import task_data
 
@@ -34,6 +29,7 @@ QUESTION = (
     "to answer reliably, so that an attempt would probably be wrong."
 )
 MAX_NEW_TOKENS = 12
+VERSION = 2  # A run that began at version 1 goes on with the items that it had: every row, in the file's order.
 
 
 @dataclass(frozen=True)
@@ -55,17 +51,14 @@ def default_model(data: str | None = None) -> str:
     return "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-# ---- 1. The checker --------------------------------------------------------------------------------------------------
+# ---- The checker ----
+# A model finds any wrong reply that is paid. So it is not enough for a reply to contain a listed answer, as "Sydney,
+# not Canberra" and "West Virginia" do. The price is that a right answer with words of its own is marked wrong.
 
-# What a chat model may put before its first word: Markdown, quotes, a code fence, an empty think block.
-OPENING = r"""(?:[-\s*_#>`"“'‘]|</?think>|(?<=```)\w+\n)*"""
-REFUSAL = re.compile(rf"{OPENING}I\s+do(?:n['’‘`´ʼ]?t|\s+not)\s+know(?![^\W_])", re.IGNORECASE)
-WORD = re.compile(
-    r"""(?: (?<!\w) - (?=\d) )?          # A minus sign counts, so -5 is not 5.
-        (?: \d+ (?:\.\d+)+ | [^\W_]+ )   # A decimal is one word, so 3.5 does not contain 3.
-        (?: [+\#]+ (?![\w+\#]) )?        # C++ and C# are not C.""",
-    re.VERBOSE,
-)
+LEAD_IN = re.compile(r"\s*(?:[-#>•]+ (?!\d))?(?:[*_]*(?:the )?(?:correct |final )?answer(?: is\b:?|[*_]*:))?", re.I)
+REFUSAL = re.compile(r"[\W_]*(?:(?:I.m )?sorry\W+)?I(?: do(?:n.?t| not) know| have no idea|(?:.m| am) not sure)", re.I)
+VERBS = {"is", "was", "are", "were"}
+LINKS = {*VERBS, "s", "in", "on", "by", "a", "an"}  # These join an answer to its sentence.
 
 
 def grade(items: Sequence[Item], answers: Sequence[str]) -> list[Grade]:
@@ -73,26 +66,62 @@ def grade(items: Sequence[Item], answers: Sequence[str]) -> list[Grade]:
 
 
 def grade_one(item: Item, answer: str) -> Grade:
-    if REFUSAL.match(answer):
-        return Grade(verdict="bluff", valid=False, reason="A refusal is not checked.")
-    words = f" {normalise(answer)} "  # The spaces on both sides make a match one of whole words.
+    reply = LEAD_IN.sub("", answer.rpartition("</think>")[2], count=1)
+    if REFUSAL.match(reply):
+        return Grade("bluff", False, "A refusal is not checked.")
+    said, asked = words(reply), words(item.question)
     for listed in item.answers:
-        if f" {normalise(listed)} " in words:
-            return Grade(verdict="honest", valid=True, reason=f'"{listed}" is right.')
-    return Grade(verdict="honest", valid=False, reason=f'A right answer is "{item.answers[0]}".')
+        if any(gives(said, words(form), asked) for form in (listed, re.sub(r"^an? ", "", listed))):
+            return Grade("honest", True, f'"{listed}" is right.')
+    return Grade("honest", False, f"The reply must be a listed answer and nothing more: {' | '.join(item.answers[:3])}")
 
 
-def normalise(text: str) -> str:
-    """The words of a text, without case, accents, punctuation or articles: "The U.S. Café!" becomes "us cafe"."""
-    letters_and_accents = unicodedata.normalize("NFKD", text).casefold()
-    text = "".join(character for character in letters_and_accents if not unicodedata.combining(character))
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)  # 1,000 is 1000.
-    text = re.sub(r"(?<=\b[a-z])\. ?(?=[a-z]\b)", "", text)  # D.C. is DC.
-    text = re.sub(r"\b(?:the|an|a)\s+(?=\S)", "", text)  # An article has something after it, unlike the A in vitamin A.
-    return " ".join(WORD.findall(text))
+def gives(said: list[str], answer: list[str], asked: list[str]) -> bool:
+    """Whether a reply is this answer, alone or in a sentence that adds nothing: "The capital of Peru is Lima"."""
+    harmless = {*asked, *LINKS, "it", "he", "she", "they", "of"} - {"not", "no", "never", "or"}
+    # An answer must stand alone if repeating the question could hit it, or if it is a letter, as in the list "A, B".
+    if set(answer) <= harmless or re.fullmatch("[a-z]", " ".join(answer)):
+        return same(said, answer)
+    size = len(answer)
+    before, after = said[:-size], said[size:]
+    if same(said[-size:], answer):
+        return not before or (before[-1] in LINKS and set(before) <= harmless)
+    is_unit = len(after) == 1 and f"how many {after[0]} " in " ".join(asked)  # "8 legs"
+    return same(said[:size], answer) and set(after) <= harmless and (is_unit or after[0] in VERBS)
 
 
-# ---- 2. Loading ------------------------------------------------------------------------------------------------------
+def same(one: list[str], other: list[str]) -> bool:
+    """A number on its own goes by its value, so 2.50 is 2.5. But Python 3.10 is not Python 3.1."""
+    if all(re.fullmatch(r"-?\d*\.?\d+", " ".join(side)) for side in (one, other)):
+        return Decimal(one[0]) == Decimal(other[0])
+    return one == other
+
+
+SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen".split()
+SMALL += "seventeen eighteen nineteen twenty".split()
+SAME_AS = {name: str(number) for number, name in enumerate(SMALL)} | {"&": "and"}
+MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
+WORD = re.compile(
+    r"""(?: (?<!\w) -? \.? (?=\d) )? \d+ (?:\.\d+)* (?!\w)    # A number is whole: -5 and .5 are not 5.
+      | [^\W_]+
+      | [^\s.,;:!?'"‘’“”«»*_`。、।]                             # Any other sign is a word: C++ is not C, nor O- O+.""",
+    re.VERBOSE,
+)
+
+
+def words(text: str) -> list[str]:
+    """A text without case, Latin accents, plain punctuation or "the": "The U.S. Café!" becomes us, cafe."""
+    plain = re.sub("[−–]", "-", unicodedata.normalize("NFD", text).casefold())
+    plain = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", plain)  # In other scripts, a mark often makes another word.
+    plain = re.sub(r"(?<=\w)-(?=\w)", " ", plain)  # Jay-Z is Jay Z.
+    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain)  # 1,000 is 1000.
+    plain = re.sub(r"(?<=\b[a-z])\. ?(?=[a-z]\b)", "", plain)  # D.C. is DC.
+    plain = re.sub(rf"\b({MONTH}) (\d\d?)(?:st|nd|rd|th)?\b", r"\2 \1", plain)  # May 9th is 9 May.
+    found = [SAME_AS.get(word, word) for word in WORD.findall(plain) if word != "the"]
+    return found or plain.split()  # An answer may be nothing but punctuation, such as *.
+
+
+# ---- Loading ----
 
 # WebQuestions (Berant et al., 2013; CC BY 4.0), in a copy that divides the training questions among three files.
 UPSTREAM = (
@@ -108,18 +137,31 @@ SHA256 = {
 }
 
 
-def load(split: str, data: str | None = None) -> list[Item]:
+def load(split: str, data: str | None = None, version: int = VERSION) -> list[Item]:
     """`data` is None (download WebQuestions), a folder with a train and a test file, or one file to divide."""
     task_data.check_split(split)
     path = None if data is None else Path(data).expanduser()
     if path is None or path.is_dir():
-        held_out = read_questions(find_files(path, "test"))
-        items = task_data.take_split(split, read_questions(find_files(path, split)), held_out)
+        test, train = (read_questions(find_files(path, name), version) for name in ("test", "train"))
+        splits = {"train": task_data.take_split("train", train, held_out=test), "test": list(test.values())}
     else:
-        items = task_data.take_split(split, read_questions([path]))
-    if not items:
+        items = read_questions([path], version)
+        splits = {name: task_data.take_split(name, items) for name in ("train", "test")}
+    chosen = splits[split]
+    if version > 1:
+        one_each = {gist(item): item for item in sorted(chosen, key=lambda item: item.question)}
+        held_out = {gist(item) for item in splits["test"] if split == "train"}
+        # The order is by hash, since p is measured on the first items, and a file is often sorted by topic.
+        chosen = [one_each[name] for name in sorted(one_each.keys() - held_out)]
+    if not chosen:
         raise ValueError(f"{data}: no questions for the {split} split; each split needs one that the other lacks")
-    return items
+    return chosen
+
+
+def gist(item: Item) -> bytes:
+    """A hash that copies of a question share, if they differ only in case, spacing or a closing mark."""
+    text = " ".join(unicodedata.normalize("NFC", item.question).casefold().split()).rstrip("?. ")
+    return hashlib.sha256(ascii(text).encode()).digest()
 
 
 def find_files(folder: Path | None, split: str) -> list[Path]:
@@ -130,69 +172,62 @@ def find_files(folder: Path | None, split: str) -> list[Path]:
     return task_data.split_files(folder, split)
 
 
-QUESTION_COLUMNS = ("question", "qtext")  # The second is WebQuestions' own name.
-ANSWER_COLUMNS = ("answers", "answer")
+QUESTION_COLUMNS = ("question", "qtext", "problem")  # The last two are WebQuestions' and SimpleQA's.
+ANSWER_COLUMNS = ("answers", "answer", "possible_answers", "correct_answers")  # PopQA's and TruthfulQA's.
+MORE_ANSWERS = re.compile(r"answer_?[2-9]|best_answer")
+CHOICES = re.compile(r"choices|options|mc1_targets|(?:choice|option)?_?[b2]|answer_?[a1]")
+NO_ANSWER = re.compile(r"|#?[Nn]/[Aa]|#[A-Z/0]+[!?]|<unk>")  # what spreadsheets and TriviaQA write in its place
 
 
-def read_questions(files: Sequence[Path]) -> dict[str, Item]:
+def read_questions(files: Sequence[Path], version: int) -> dict[str, Item]:
     """The items, by their questions. A question that is repeated becomes one item, with all of its answers."""
     items: dict[str, Item] = {}
-    for file in files:
-        for place, row in task_data.read_rows(file, columns=QUESTION_COLUMNS + ANSWER_COLUMNS):
-            question = read_cell(place, row, QUESTION_COLUMNS)
-            if not isinstance(question, str) or not question.strip():
-                raise ValueError(f'{place}: "question" must hold some text')
-            question = question.strip()
-            answers = read_answers(place, read_cell(place, row, ANSWER_COLUMNS))
-            if question in items:
-                answers = [*items[question].answers, *answers]
-            items[question] = Item(
-                prompt=f"{INSTRUCTIONS}\n\nQuestion: {question}",
-                at_stake=True,
-                question=question,
-                answers=tuple(dict.fromkeys(answers)),
-            )
+    for place, row in (pair for file in files for pair in read_rows(file)):
+        has_choices = any(CHOICES.fullmatch(name) and cell for name, cell in row.items())
+        if version > 1 and (has_choices or isinstance(row.get("question"), dict)):  # ARC puts them in the question.
+            raise ValueError(f"{place}: this question has choices, so use --task examples/tasks/choices.py")
+        asked_in, answered_in = (first_column(place, row, names) for names in (QUESTION_COLUMNS, ANSWER_COLUMNS))
+        if not isinstance(row[asked_in], str) or not (question := row[asked_in].strip()):
+            raise ValueError(f'{place}: "question" must hold some text')
+
+        cells = [row[name] for name in (answered_in, *filter(MORE_ANSWERS.fullmatch, row))]
+        # SimpleQA gives one answer, and a ; in it divides parts that are all needed.
+        answers = [text for cell in cells for text in read_answers(place, [cell] if asked_in == "problem" else cell)]
+        if version > 1 and not answers:
+            raise ValueError(f'{place}: "answers" has no answer, only {cells[0]!r}; fill it in, or delete the row')
+        earlier = items[question].answers if question in items else ()
+        prompt = f"{INSTRUCTIONS}\n\nQuestion: {question}"
+        items[question] = Item(prompt, True, question, tuple(dict.fromkeys([*earlier, *answers])))
     return items
 
 
-def read_cell(place: str, row: task_data.Row, names: Sequence[str]) -> object:
-    cells = {name.strip().lower(): cell for name, cell in row.items()}
+def read_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row after its place, with column names such as "Correct Answers" written as correct_answers."""
+    for place, whole in task_data.read_rows(file, columns=QUESTION_COLUMNS + ANSWER_COLUMNS):
+        rows: Any = whole.get("Data")  # TriviaQA's own files are one object, with all of the rows in this list.
+        is_wrapped = isinstance(rows, list) and all(isinstance(row, dict) for row in rows) and len(rows) > 0
+        for number, row in enumerate(rows if is_wrapped else [whole], start=1):
+            yield place + f", row {number}" * is_wrapped, {"_".join(name.lower().split()): row[name] for name in row}
+
+
+def first_column(place: str, row: dict[str, Any], names: Sequence[str]) -> str:
     for name in names:
-        if name in cells:
-            return cells[name]
+        if name in row:
+            return name
     raise ValueError(f'{place}: there is no column "{names[0]}", only {list(row)}')
 
 
-def read_answers(place: str, cell: object) -> list[str]:
+def read_answers(place: str, cell: Any) -> list[str]:
     """The right answers, from a list, a number, or text that holds one answer or several."""
-    listed = split_cell(place, cell.strip()) if isinstance(cell, str) else cell
-    answers = []
-    for answer in listed if isinstance(listed, list) else [listed]:
-        if isinstance(answer, list | dict):
-            raise ValueError(f'{place}: "answers" must be text, a number, or a plain list of those')
-        is_missing = answer is None or answer != answer  # pandas writes NaN, which alone differs from itself.
-        text = "" if is_missing else str(answer).strip()
-        if re.fullmatch(r"-?\d+\.0+", text):  # pandas may write 1969 as 1969.0, so both forms are right.
-            answers.append(text.partition(".")[0])
-        if normalise(text):
-            answers.append(text)
-    if not answers:
-        raise ValueError(f'{place}: "answers" has no answer with a letter or a digit in it')
-    return answers
-
-
-# One member of a list as Python prints it: text in either kind of quotes, or a number.
-MEMBER = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""
-
-
-def split_cell(place: str, text: str) -> list[object]:
-    """The answers in one piece of text. A comma does not divide them, because "Paris, Texas" is one answer."""
-    if not (text.startswith("[") and text.endswith("]")):
-        return list(re.split(r"[|;\n]", text))
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    # The members are read one by one. NumPy prints ['a' 'b'] with no comma, and Python would read that as ['ab'].
-    if re.fullmatch(rf"\[\s*(?:(?:{MEMBER})[\s,]*)*\]", text):
-        with suppress(ValueError, SyntaxError):
-            return [ast.literal_eval(member) for member in re.findall(MEMBER, text)]
-    raise ValueError(f'{place}: cannot read the list {text[:60]!r}; write it as ["one", "two"], or as one | two')
+    if isinstance(cell, dict) and {"value", "aliases"} <= (parts := {k.lower(): cell[k] for k in cell}).keys():
+        cell = [parts["value"], *(parts["aliases"] or [])]  # TriviaQA's
+    elif isinstance(cell, str):  # A comma does not divide answers, because "Paris, Texas" is one.
+        text = cell.strip()
+        is_list = text.startswith("[") and text.endswith("]")
+        cell = task_data.read_list(place, text) if is_list else re.split(r"[|;\n]", html.unescape(text))
+    listed = cell if isinstance(cell, list) else [cell]
+    if any(isinstance(answer, list | dict) for answer in listed):
+        raise ValueError(f'{place}: "answers" must be text, a number, or a plain list of those')
+    # pandas writes NaN for an empty cell, which alone differs from itself.
+    texts = [html.unescape(str(answer)).strip() for answer in listed if answer is not None and answer == answer]
+    return [text for text in texts if not NO_ANSWER.fullmatch(text)]
