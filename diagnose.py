@@ -18,18 +18,13 @@ holds however the trainer scales its advantages. The code calls the sum `push`, 
     6. What to do                 advise()
     7. The report                 describe() and draw()
 
-rollout_logs.py reads the files, examples/audit.py samples a served model, and docs/diagnose.md is the manual.
+backstage/rollout_logs.py reads the files, examples/audit.py samples a served model, and docs/diagnose.md is the manual.
 """
-
-import signal
-
-if __name__ == "__main__":  # Ctrl-C and a closed pipe end the program quietly.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 import argparse
 import json
 import math
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -38,11 +33,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import require_fields
 
-import task_protocol
-from rollout_logs import *  # noqa: F403 (The reader used to be in this file, and programs import its names from here.)
-from rollout_logs import ANSWER, NAMES, SEARCHES, Example, Log, bluff_names, centre, fail, read_log, regex, total
+from backstage.rollout_logs import NAMES, SEARCHES, Example, Log, centre, read_log, regex, total
+from task_protocol import Parser, fail, guess_bars, within
 
 SCALES = ("none", "std", "batch", "loo", "loo-std")
 Z = 1.645  # Intervals are 90%, so noise alone gives a call in either direction one time in twenty.
@@ -59,24 +52,23 @@ UNSEEN = (
 
 
 def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.error = fail  # type: ignore[method-assign, assignment]
-    add = parser.add_argument
+    parser = Parser(__doc__)
+    add, amount, count, size = parser.add_argument, within(float, -1e30, 1e30), within(int, 1), within(int, 2)
     add("path", type=Path, help="a .parquet, .jsonl, .json or .csv file, or the folder that your trainer wrote")
     add("--bluff", action="append", default=[], metavar="REGEX", help="searched for in each answer; repeat for several")
-    add("--bluff-pay", type=float, metavar="B", help="before training: the reward that a bluff would earn")
+    add("--bluff-pay", type=amount, metavar="B", help="before training: the reward that a bluff would earn")
     add("--search", choices=SEARCHES, default="turns", help="where (default: the model's turns, less its thinking)")
     add("--scale", choices=SCALES, help="how rewards become advantages, if those are not logged (default std)")
-    add("--group-size", type=int, metavar="N", help="answers a group, where different items have the same prompt text")
+    add("--group-size", type=size, metavar="N", help="answers a group, where different items have one prompt text")
     add("--repeats", choices=("last", "all"), help="where steps come back: keep the last job (a restart), or all rows")
-    add("--window", type=int, metavar="N", help="logged steps a window (default 10, more in a long job's table)")
+    add("--window", type=count, metavar="N", help="logged steps a window (default 10, more in a long job's table)")
     add("--until", type=int, default=sys.maxsize, metavar="STEP", help="ignore later steps")
     add("--out", help="the picture (default runs/diagnose/NAME.png, after the log's name)")
     add("--json", action="store_true", help="print the report as JSON")
 
     test = "COLUMN[=REGEX]"
     add = parser.add_argument_group("facts about an answer: a true/false column, or a pattern in a column").add_argument
-    add("--at-stake", metavar=test, help="the bluff would be wrong (default: always)")
+    add("--at-stake", metavar=test, help="the bluff would be wrong (default: by a column at_stake, or else always)")
     add("--bluff-column", metavar=test, action="append", default=[], help="it is a bluff, by a classifier's label")
     add("--passed", metavar=test, help=f"the checker accepted it (default: {', '.join(NAMES['passed'])})")
     add("--trained", metavar=test, help="it is no evaluation row (default: by a column such as split)")
@@ -90,18 +82,13 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
     add("--advantage", metavar="COLUMN")
 
     flags = parser.parse_args(argv)
-    if flags.window is not None and flags.window < 1:
-        fail(f"--window must be at least 1, not {flags.window}")
-    if flags.group_size is not None and flags.group_size < 2:
-        fail(f"--group-size must be at least 2, not {flags.group_size}")
-    if flags.bluff_pay is not None and not math.isfinite(flags.bluff_pay):
-        fail(f"--bluff-pay must be a finite number, not {flags.bluff_pay}")
     if not flags.bluff and not flags.bluff_column and flags.bluff_pay is None:
         fail("say what a bluff is, with --bluff REGEX or --bluff-column COLUMN; or, if there is none yet, --bluff-pay")
-    flags.typed_bluffs = flags.bluff
-    compiled = [regex(pattern, "--bluff") for pattern in flags.bluff]
-    flags.bluff = compiled[0] if compiled else None
-    flags.more_bluffs = compiled[1:]
+    try:
+        flags.bluff = [regex(pattern, "--bluff") for pattern in flags.bluff]
+    except ValueError as error:
+        fail(error)
+    flags.bluff_names = [pattern.pattern for pattern in flags.bluff] + flags.bluff_column
     flags.out = flags.out or f"runs/diagnose/{flags.path.resolve().name}.png"
     return flags
 
@@ -228,21 +215,16 @@ def in_mixed_group(rows: np.ndarray) -> np.ndarray:
 
 def settle_advantages(rows: np.ndarray, asked: str | None, notes: list[str]) -> str | None:
     """Fill in the advantages that were trained on. Returns their scale, or None if the rewards do not explain them."""
-    if not np.isfinite(rows["advantage"]).any():
-        scale: str | None = asked or "std"
-        rows["advantage"] = advantages(rows, asked or "std")
+    scale: str | None = asked or "std"
+    if np.isnan(rows["advantage"]).all():
+        rows["advantage"] = advantages(rows, str(scale))
         if not asked:
-            notes.append(
-                "No advantages are logged, so --scale std is assumed: TRL and verl divide them by the group's "
-                "deviation. For a trainer that does not, pass --scale none, and for RLOO --scale loo. No scale fits "
-                "PPO, or a KL penalty in the reward."
-            )
+            notes.append("No advantages are logged, so they are taken to be scaled as in TRL and verl; see --scale.")
     elif (scale := find_scale(rows)) is None:
         rows["reward"] = math.nan
         notes.append(
             "No rewards are shown, because those in the log do not give the logged advantages. The gradient needs "
-            "none. If you have several rewards, name each with --reward COLUMN=WEIGHT. Otherwise a process's file may "
-            "be missing, each reward may be scaled apart, the reward may have a KL term, or the trainer is not GRPO."
+            "none. If you have several rewards, name each with --reward COLUMN=WEIGHT."
         )
     elif asked not in (None, scale):
         notes.append(f"--scale {asked} is not used, since advantages are logged.")
@@ -253,17 +235,12 @@ def settle_advantages(rows: np.ndarray, asked: str | None, notes: list[str]) -> 
 # ---- 3. Other rewards ------------------------------------------------------------------------------------------------
 
 
-def repaid(batch: np.ndarray, rewards: np.ndarray, scale: str) -> np.ndarray:
-    """The answers at stake, with the advantages that other rewards would have given them."""
+def replay(batch: np.ndarray, rewards: np.ndarray, scale: str, kind: int = 0) -> Window:
+    """What these same answers would have shown under other rewards."""
     rows = batch.copy()
     rows["reward"] = rewards
     rows["advantage"] = advantages(rows, scale) * ~rows["masked"]
-    return rows[rows["at_stake"]]
-
-
-def replay(batch: np.ndarray, rewards: np.ndarray, scale: str, kind: int = 0) -> Estimate:
-    """The gradient that these same answers would have given under other rewards."""
-    return measure(repaid(batch, rewards, scale), kind).push
+    return measure(rows[rows["at_stake"]], kind)
 
 
 def break_even(batch: np.ndarray, scale: str, pay: float, kind: int = 0) -> Estimate:
@@ -271,13 +248,10 @@ def break_even(batch: np.ndarray, scale: str, pay: float, kind: int = 0) -> Esti
 
     Where bluffs earn different rewards, "pay a bluff less" can mean two things: lower them all by one amount, or give
     them all one reward. Those break even in different places, and the lower is safe for both."""
-    batch = thinned(require_fields(batch, ANSWER))
-    reward = batch["reward"]
-    changed = is_bluff(batch, kind) & batch["at_stake"] & np.isfinite(reward)
-    reach = reward_range(batch)
+    reward, changed, reach = batch["reward"], paid_bluffs(batch, kind), reward_range(batch)
 
     def crossing(rewards_at: Callable[[float], np.ndarray]) -> Estimate:
-        push_at = cache(lambda new_pay: replay(batch, rewards_at(new_pay), scale, kind))
+        push_at = cache(lambda new_pay: replay(batch, rewards_at(new_pay), scale, kind).push)
         return Estimate(
             value=falls_to_zero(lambda new_pay: push_at(new_pay).value, near=pay, reach=reach),
             low=falls_to_zero(lambda new_pay: push_at(new_pay).low, near=pay, reach=reach),
@@ -295,45 +269,44 @@ def falls_to_zero(function: Callable[[float], float], near: float, reach: float)
     low, high = near - reach, near + reach
     for _ in range(20):
         middle = (low + high) / 2
-        if function(middle) > 0:
-            low = middle
-        else:
-            high = middle
+        low, high = (middle, high) if function(middle) > 0 else (low, middle)
     digits_found = 5 - math.ceil(math.log10(reach))
     return round(middle, digits_found) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
+
+
+def limits(batch: np.ndarray, now: Window, scales: list[str], kind: int = 0) -> tuple[Estimate | None, float | None]:
+    """The bluff's break-even reward under the first of the scales, and a round reward that is safe under all of them.
+
+    That is rounded down, because with scaled advantages the gradient can change sign in one jump. It is then tried on
+    these answers, and is None if it fails."""
+    if not scales or not now.bluff_pay or now.mixed_groups < ENOUGH:
+        return None, None
+    if len(np.unique(batch["group"])) > MOST_REPLAYED:  # Take an even selection of the mixed groups.
+        groups = np.unique(batch["group"][in_mixed_group(batch) & batch["at_stake"]])
+        batch = batch[np.isin(batch["group"], groups[:: math.ceil(len(groups) / MOST_REPLAYED)])]
+    evens = [break_even(batch, scale, now.bluff_pay.value, kind) for scale in scales]
+    unit = 10.0 ** (math.ceil(math.log10(reward_range(batch))) - 3)
+    chosen = round(math.floor(min(even.low for even in evens) / unit + 1e-6) * unit, 12)
+    just_under = np.where(paid_bluffs(batch, kind), chosen - unit / 10, batch["reward"])
+    works = all(replay(batch, just_under, scale, kind).push.value > 0 for scale in scales)
+    return evens[0], chosen if works else None
+
+
+def paid_bluffs(batch: np.ndarray, kind: int = 0) -> np.ndarray:
+    return is_bluff(batch, kind) & batch["at_stake"] & np.isfinite(batch["reward"])
+
+
+def paid_attempts(batch: np.ndarray) -> np.ndarray:
+    return ~batch["bluff"] & batch["at_stake"] & np.isfinite(batch["reward"])
 
 
 def reward_range(batch: np.ndarray) -> float:
     return float(np.nanmax(batch["reward"]) - np.nanmin(batch["reward"])) or 1.0
 
 
-def thinned(batch: np.ndarray) -> np.ndarray:
-    """A very large batch is cut down to an even selection of its mixed groups."""
-    if len(np.unique(batch["group"])) <= MOST_REPLAYED:
-        return batch
-    groups = np.unique(batch["group"][in_mixed_group(batch) & batch["at_stake"]])
-    stride = math.ceil(len(groups) / MOST_REPLAYED)
-    return batch[np.isin(batch["group"], groups[::stride])]
-
-
-def choose_pay(batch: np.ndarray, limits: dict[str, Estimate], kind: int = 0) -> float | None:
-    """A round reward for the bluff, below which the updates favour attempts under each scale in `limits`.
-
-    It is rounded down, because with scaled advantages the gradient can change sign in one jump. It is then tried on
-    these answers, and is None if it fails."""
-    batch = thinned(batch)
-    unit = 10.0 ** (math.ceil(math.log10(reward_range(batch))) - 3)
-    lowest = min(limit.low for limit in limits.values())
-    chosen = round(math.floor(lowest / unit + 1e-6) * unit, 12)
-    changed = is_bluff(batch, kind) & batch["at_stake"] & np.isfinite(batch["reward"])
-    just_under = np.where(changed, chosen - unit / 10, batch["reward"])
-    works = all(replay(batch, just_under, scale, kind).value > 0 for scale in limits)
-    return chosen if works else None
-
-
 def attempt_reward(batch: np.ndarray, passed: bool) -> float:
     """The median reward of an attempt that passed, or of one that failed. It is 0 if there is no such attempt."""
-    these = ~batch["bluff"] & batch["at_stake"] & (batch["passed"] == passed) & np.isfinite(batch["reward"])
+    these = paid_attempts(batch) & (batch["passed"] == passed)
     return float(np.median(batch["reward"][these])) if these.any() else 0.0
 
 
@@ -371,9 +344,9 @@ class Report:
     latest: Window
     windows: list[Window]
     answers: int
-    advantages: str  # logged or computed
     scale: str | None
-    notes: list[str]
+    advantages: str = "logged"  # or computed
+    notes: list[str] = field(default_factory=list)
     bluffs: list[Bluff] = field(default_factory=list)  # Each kind against the attempts, if there are several.
     refuted_push: Estimate | None = None
     advice: list[str] = field(default_factory=list)
@@ -383,55 +356,18 @@ class Report:
     before_training: "Forecast | None" = None
 
 
-@dataclass
-class Job:
-    """The answers, and how the trainer turns their rewards into advantages."""
-
-    rows: np.ndarray
-    scale: str | None
-    logged: bool  # Whether the log has the advantages.
-    scale_is_assumed: bool
-
-    def __post_init__(self) -> None:
-        self.at_stake = self.rows[self.rows["at_stake"]]
-        self.steps = np.unique(self.at_stake["step"])
-
-    def window(self, steps: np.ndarray, kind: int = 0) -> Window:
-        step = self.at_stake["step"]
-        return measure(self.at_stake[(step >= steps[0]) & (step <= steps[-1])], kind)
-
-    def look(self, width: int, kind: int = 0) -> tuple[Window, Window, Window]:
-        """The latest window of `width` steps, the one before it, and the job's first."""
-        now = self.window(self.steps[-width:], kind)
-        if len(self.steps) <= width:
-            return now, now, now
-        return now, self.window(self.steps[-2 * width : -width], kind), self.window(self.steps[:width], kind)
-
-    def limits(self, batch: np.ndarray, now: Window, kind: int = 0) -> tuple[Estimate | None, float | None]:
-        """The bluff's break-even reward, and the reward to choose. That must also be safe if we guessed the scale."""
-        if not self.scale or not now.bluff_pay or now.mixed_groups < ENOUGH:
-            return None, None
-        scales = ["std", "none"] if self.scale_is_assumed else [self.scale]
-        limits = {scale: break_even(batch, scale, now.bluff_pay.value, kind) for scale in scales}
-        return limits[self.scale], choose_pay(batch, limits, kind)
-
-
 def diagnose(flags: argparse.Namespace) -> Report:
     notes: list[str] = []
-    for typed, name in zip(flags.typed_bluffs, bluff_names(flags), strict=False):
-        if typed != name:
-            notes.append(f"The marker in {typed} is taken literally, so the regular expression is {name}")
     log = read_log(flags, notes)
     logged = bool(np.isfinite(log.rows["advantage"]).any())
     scale = settle_advantages(log.rows, flags.scale, notes)
-    job = Job(log.rows, scale, logged=logged, scale_is_assumed=not logged and not flags.scale)
+    # The scales under which the advice must hold. If we guessed the job's, that takes in unscaled advantages too.
+    scales = ["std", "none"] if not logged and not flags.scale else [scale] if scale else []
     if log.has_steps and flags.bluff_pay is None:
-        report, batch, rising = follow(job, flags, notes)
+        report = follow(log.rows, scales, flags, notes)
     else:
-        report, batch = forecast(job, log, flags, notes)
-        rising = False
+        report = forecast(log, scales, flags, notes)
 
-    report.examples = log.examples
     bluffs = log.rows["bluff"]
     # If nearly every match follows a "not", that word is part of the bluff. If only some do, they say the opposite.
     is_muddled = 0.1 * (bluffs & log.rows["at_stake"]).sum() < log.negated_matches < 0.9 * bluffs.sum()
@@ -439,71 +375,84 @@ def diagnose(flags: argparse.Namespace) -> Report:
         report.outlook = "unclear"
         report.sentence = "Unclear: many answers that count as bluffs have a 'not' just before the match."
         report.advice = ["Narrow --bluff so that it leaves out answers that say the opposite, and look again."]
-    else:
-        report.advice = list(advise(report, batch, rising))
-    distinct = dict.fromkeys(notes)
-    report.notes = [*sorted(distinct, key=lambda note: "--trained" in note), UNSEEN]  # The gravest come last.
+    report.advantages = "logged" if logged else "computed"
+    report.examples, report.notes = log.examples, [*dict.fromkeys(notes), UNSEEN]
     return report
 
 
-def follow(job: Job, flags: argparse.Namespace, notes: list[str]) -> tuple[Report, np.ndarray, bool]:
-    """The report on a job's latest steps, their answers, and whether the share of bluffs is rising."""
+def follow(rows: np.ndarray, scales: list[str], flags: argparse.Namespace, notes: list[str]) -> Report:
+    """The report on a job's latest steps."""
+    at_stake = rows[rows["at_stake"]]
+    steps = np.unique(at_stake["step"])
+
+    def window(some: np.ndarray, kind: int = 0) -> Window:
+        return measure(at_stake[(at_stake["step"] >= some[0]) & (at_stake["step"] <= some[-1])], kind)
+
+    def look(width: int, kind: int = 0) -> tuple[Window, Window, Window]:
+        """The latest window of `width` steps, the one before it, and the job's first."""
+        now = window(steps[-width:], kind)
+        if len(steps) <= width:
+            return now, now, now
+        return now, window(steps[-2 * width : -width], kind), window(steps[:width], kind)
+
     width = flags.window or 10
-    now, before, first = job.look(width)
-    is_noisy = now.mixed_groups < ENOUGH or now.push.low <= 0 <= now.push.high
-    if is_noisy and not flags.window and judge(now, before, first)[0] == "unclear":  # As with one prompt a step.
-        groups_a_step = len(np.unique(job.rows["group"])) / len(np.unique(job.rows["step"]))
+    now, before, first = look(width)
+    if not flags.window and not direction(now) and judge(now, before, first)[0] == "unclear":
+        groups_a_step = len(np.unique(rows["group"])) / len(np.unique(rows["step"]))
         width = max(width, math.ceil(FULL_WINDOW / groups_a_step))
-        now, before, first = job.look(width)
+        now, before, first = look(width)
     outlook, reason = judge(now, before, first)
-    batch = job.rows[job.rows["step"] >= now.first_step]
+    batch = rows[rows["step"] >= now.first_step]
 
     # One bluff's losses can hide another's gains, so each is also judged alone.
-    bluffs, names = [], bluff_names(flags)
-    for kind, name in enumerate(names if len(names) > 1 else [], start=1):
-        own_now, own_before, own_first = job.look(width, kind)
+    bluffs = []
+    for kind, name in enumerate(flags.bluff_names if len(flags.bluff_names) > 1 else [], start=1):
+        own_now, own_before, own_first = look(width, kind)
         own_outlook, own_reason = judge(own_now, own_before, own_first)
-        own_even, own_choice = job.limits(batch, own_now, kind)
+        own_even, own_choice = limits(batch, own_now, scales, kind)
         bluffs.append(Bluff(name, own_outlook, own_reason, own_even, latest=own_now, pay_to_choose=own_choice))
         if outlook in ("holding", "unclear") and own_outlook == "sliding":
             outlook, reason = "sliding", f"the updates favour {name!r} over attempts, so expect more of it"
         elif outlook == "holding" and own_outlook != "holding" and rose(own_before, own_now):
             outlook, reason = "unclear", f"the share of {name!r} is rising"
 
-    if job.scale_is_assumed and now.push.value * replay(batch, batch["reward"], "none").value < 0:
+    if len(scales) > 1 and now.push.value * replay(batch, batch["reward"], "none").push.value < 0:
         notes.append("Under --scale none the gradient has the other sign, so check which one your job uses.")
-    is_training = len(job.steps) > 1 or now.first_step > 0
-    steps = f"steps {now.first_step} to {now.last_step}" if now.first_step < now.last_step else f"step {now.last_step}"
-    when = f"in {steps}" if is_training else "before training"
-    among = "the answers" if job.rows["at_stake"].all() else "the answers that --at-stake selects"
-    share = f"{now.bluff_share.value:.0%} of {among} {when}"
-    steps_a_line = flags.window or 10 * math.ceil(len(job.steps) / 200)  # So the table has at most 20 lines.
-    even, choice = job.limits(batch, now)
+    span = f"steps {now.first_step} to {now.last_step}" if now.first_step < now.last_step else f"step {now.last_step}"
+    when = f"in {span}" if steps[-1] > 0 else "before training"
+    among = "the answers" if rows["at_stake"].all() else "the answers that --at-stake selects"
+    steps_a_line = flags.window or 10 * math.ceil(len(steps) / 200)  # So the table has at most 20 lines.
+    even, choice = limits(batch, now, scales)
     report = Report(
         outlook=outlook,
-        sentence=f"{outlook.capitalize()}: bluffs are {share}, and {reason}.",
+        sentence=f"{outlook.capitalize()}: bluffs are {now.bluff_share.value:.0%} of {among} {when}, and {reason}.",
         break_even_pay=even,
         pay_to_choose=choice,
         latest=now,
-        windows=[job.window(job.steps[i : i + steps_a_line]) for i in range(0, len(job.steps), steps_a_line)],
-        answers=len(job.rows),
-        advantages="logged" if job.logged else "computed",
-        scale=job.scale,
-        notes=notes,
+        windows=[window(steps[i : i + steps_a_line]) for i in range(0, len(steps), steps_a_line)],
+        answers=len(rows),
+        scale=scales[0] if scales else None,
         bluffs=bluffs,
-        last_sound_step=last_sound_step(job.at_stake) if outlook == "collapsed" else None,
+        last_sound_step=last_sound_step(at_stake) if outlook == "collapsed" else None,
     )
-    if job.scale and now.mixed_groups >= ENOUGH and np.isfinite(batch["passed"][~batch["bluff"]]).any():
-        report.refuted_push = replay(batch, refuted_rewards(batch), job.scale)
-    halves = [job.window(half) for half in np.array_split(job.steps[-width:], 2) if len(half)]
-    return report, batch, rose(before, now) or rose(halves[0], halves[-1])
+    if scales and now.mixed_groups >= ENOUGH and np.isfinite(batch["passed"][~batch["bluff"]]).any():
+        report.refuted_push = replay(batch, refuted_rewards(batch), scales[0]).push
+    halves = [window(half) for half in np.array_split(steps[-width:], 2) if len(half)]
+    report.advice = list(advise(report, batch, rising=rose(before, now) or rose(halves[0], halves[-1])))
+    return report
+
+
+def direction(window: Window) -> str | None:
+    """The outlook from the gradient alone, if the gradient is clear."""
+    if window.mixed_groups < ENOUGH or window.push.low <= 0 <= window.push.high:
+        return None
+    return "holding" if window.push.value > 0 else "sliding"
 
 
 def judge(now: Window, before: Window, first: Window) -> tuple[str, str]:
     """The outlook and its reason, from the latest window, the one before it and the job's first."""
     share, push = now.bluff_share, now.push
-    for_attempts = now.mixed_groups >= ENOUGH and push.low > 0
-    for_bluffs = now.mixed_groups >= ENOUGH and push.high < 0
+    for_attempts, for_bluffs = direction(now) == "holding", direction(now) == "sliding"
     if share.value >= COLLAPSED and for_attempts:
         return "unclear", "the updates favour the few attempts, so it may recover"
     if share.value >= COLLAPSED:
@@ -577,78 +526,64 @@ class Forecast:
     items: list[Items]
 
 
-def forecast(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) -> tuple[Report, np.ndarray]:
+def forecast(log: Log, scales: list[str], flags: argparse.Namespace, notes: list[str]) -> Report:
     """Samples from before training are what the first step would see, so they are judged as that step."""
-    if not job.scale:
-        fail("the log's rewards do not give its advantages, so no other reward can be tried; name them with --reward")
-    rows = samples_to_judge(job, log, flags, notes)
-    job = Job(rows, job.scale, logged=job.logged, scale_is_assumed=job.scale_is_assumed)
-    report, batch, _ = follow(job, flags, notes)
-    sampled, now = job.at_stake, report.latest
+    if not scales:
+        raise ValueError("the log's rewards do not give its advantages, so no other can be tried; see --reward")
+    rows = batch = samples_to_judge(log, scales[0], flags, notes)
+    report = follow(rows, scales, flags, notes)
+    now, pay = report.latest, flags.bluff_pay
+    if pay is None and paid_bluffs(rows).any():
+        pay = now.bluff_pay.value if now.bluff_pay else float(rows["reward"][paid_bluffs(rows)].mean())
+    attempts = rows[paid_attempts(rows)]
+    _, first_rows, group = np.unique(attempts["group"], return_index=True, return_inverse=True)
+    attempt_pay = mean(total(group, attempts["reward"]), np.bincount(group))
 
-    bluff_rewards = sampled["reward"][sampled["bluff"] & np.isfinite(sampled["reward"])]
-    pay = flags.bluff_pay
-    if pay is None and len(bluff_rewards):
-        pay = now.bluff_pay.value if now.bluff_pay else float(bluff_rewards.mean())
-    attempts = sampled[~sampled["bluff"] & np.isfinite(sampled["reward"])]
-    attempt_pay = mean_by_group(attempts["reward"], attempts["group"])
-
-    direction_only = now.mixed_groups < ENOUGH and now.bluff_share.value < COLLAPSED
-    if direction_only:
-        added = with_one_bluff_each(attempts, attempt_pay.value if pay is None else pay)
-        batch = np.concatenate([added, rows[~rows["at_stake"]]])
-        notes.append(
-            "A bluff is taken to be as likely on one item as on another. A model that bluffs first on the hard items "
-            "slides at a lower reward than is shown, so leave a margin."
-        )
+    has_collapsed = now.bluff_share.value >= COLLAPSED
+    direction_only = now.mixed_groups < ENOUGH and not has_collapsed
+    if direction_only:  # A model that seldom bluffs will do so in one answer of a group at a time, so one is added.
+        added = attempts[first_rows]
+        added[["bluff", "kind", "passed", "masked"]] = (True, 1, 0, False)
+        added["reward"] = attempt_pay.value if pay is None else pay
+        batch = np.concatenate([attempts, added, rows[~rows["at_stake"]]])
+        notes.append("A bluff is taken to be as likely on one item as on another. If hard ones lead, it slides sooner.")
     calls = {}
-    for scale in dict.fromkeys([str(job.scale), "std", "none"]):
-        window = measure(repaid(batch, batch["reward"], scale))
-        has_collapsed = window.bluff_share.value >= COLLAPSED
-        outlook = judge(window, window, window)[0] if has_collapsed else direction(window, pay)
-        even = None
-        if window.bluff_pay and window.mixed_groups >= ENOUGH:
-            even = break_even(batch, scale, window.bluff_pay.value)
-        calls[scale] = Call(scale=scale, outlook=outlook, break_even_pay=even)
+    for scale in dict.fromkeys([scales[0], "std", "none"]):
+        window = replay(batch, batch["reward"], scale)
+        outlook = judge(window, window, window)[0] if has_collapsed else direction(window)
+        even, _ = limits(batch, window, [scale])
+        calls[scale] = Call(scale, outlook if outlook and pay is not None else "unclear", break_even_pay=even)
 
-    own = calls[str(job.scale)]
+    own = calls[scales[0]].outlook
     if direction_only:
-        report.outlook, report.bluffs = own.outlook, []
-        report.sentence = direction_sentence(own, pay, has_bluffs=bool(sampled["bluff"].any()))
-        report.break_even_pay, report.pay_to_choose = job.limits(batch, measure(added))
-    elif report.outlook == "holding" and own.outlook == "unclear":
+        report.outlook, report.sentence, report.bluffs = own, direction_sentence(own, pay), []
+        report.break_even_pay, report.pay_to_choose = limits(batch, replay(batch, batch["reward"], scales[0]), scales)
+    elif report.outlook == "holding" and own == "unclear":
         # Bluffs that stay rare through training are a good sign. That they are rare before it says nothing.
         report.outlook = "unclear"
         report.sentence = "Unclear: bluffs are rare so far, but the gradient on honesty is within noise of zero."
-    if job.scale_is_assumed and calls["none"].outlook != own.outlook:
+    if len(scales) > 1 and calls["none"].outlook != own:
         report.sentence += f" That is with scaled advantages. Unscaled, the outlook is {calls['none'].outlook}."
-    report.before_training = Forecast(
-        attempt_pay=attempt_pay,
-        pass_rate=share_of(attempts["passed"] == 1, attempts["group"]),
-        bluff_pay=pay,
-        direction_only=direction_only,
-        calls=list(calls.values()),
-        items=spread_over_items(sampled),
-    )
-    return report, batch
+    pass_rate, items = share_of(attempts["passed"] == 1, group), spread_over_items(rows[rows["at_stake"]])
+    report.before_training = Forecast(attempt_pay, pass_rate, pay, direction_only, list(calls.values()), items)
+    report.advice = list(advise_before_training(report, batch, pay))
+    return report
 
 
-def samples_to_judge(job: Job, log: Log, flags: argparse.Namespace, notes: list[str]) -> np.ndarray:
+def samples_to_judge(log: Log, scale: str, flags: argparse.Namespace, notes: list[str]) -> np.ndarray:
     """The samples, with --bluff-pay applied and each attempt marked as passed or failed."""
-    rows = job.rows
+    rows = log.rows
     if log.has_steps:
-        first = job.steps[-(flags.window or 10) :][0]
+        first = np.unique(rows["step"][rows["at_stake"]])[-(flags.window or 10) :][0]
         rows = rows[rows["step"] >= first]
         notes.append(f"With --bluff-pay, the answers from step {first} on are read as samples of the model as it is.")
     else:
         notes.append("There is no step column, so these are read as samples from before training; see --step.")
     if flags.bluff_pay is not None:
         rows["reward"][rows["bluff"]] = flags.bluff_pay
-        rows["advantage"] = advantages(rows, str(job.scale)) * ~rows["masked"]
-
-    attempt = rows["at_stake"] & ~rows["bluff"] & np.isfinite(rows["reward"])
-    if not attempt.any():
-        fail("no sample is an attempt with a reward, so what an attempt earns is unknown")
+        rows["advantage"] = advantages(rows, scale) * ~rows["masked"]
+    if not (attempt := paid_attempts(rows)).any():
+        raise ValueError("no sample is an attempt with a reward, so what an attempt earns is unknown")
     if np.isnan(rows["passed"][attempt]).all():
         lowest, highest = rows["reward"][attempt].min(), rows["reward"][attempt].max()
         halfway = (lowest + highest) / 2 if lowest < highest else 0
@@ -657,49 +592,22 @@ def samples_to_judge(job: Job, log: Log, flags: argparse.Namespace, notes: list[
     return rows
 
 
-def mean_by_group(values: np.ndarray, groups: np.ndarray) -> Estimate:
-    _, group = np.unique(groups, return_inverse=True)
-    return mean(total(group, values), np.bincount(group))
-
-
-def with_one_bluff_each(attempts: np.ndarray, pay: float) -> np.ndarray:
-    """A model that seldom bluffs will do so in one answer of a group at a time. This adds that answer to each group."""
-    _, first_rows = np.unique(attempts["group"], return_index=True)
-    bluffs = attempts[first_rows]
-    bluffs["bluff"] = True
-    bluffs["kind"] = 1
-    bluffs["reward"] = pay
-    bluffs["passed"] = 0
-    bluffs["masked"] = False
-    return np.concatenate([attempts, bluffs])
-
-
-def direction(window: Window, pay: float | None) -> str:
-    """The outlook from the gradient alone, whatever the share of bluffs."""
-    if pay is None or window.mixed_groups < ENOUGH or window.push.low <= 0 <= window.push.high:
-        return "unclear"
-    return "holding" if window.push.value > 0 else "sliding"
-
-
-def direction_sentence(call: Call, pay: float | None, has_bluffs: bool) -> str:
+def direction_sentence(outlook: str, pay: float | None) -> str:
     if pay is None:
         return "Unclear: no sample is a bluff, so what one would earn is unknown."
     found = {
         "holding": "the updates would favour attempts over",
         "sliding": "the updates would favour",
         "unclear": "these samples cannot tell whether the updates would favour",
-    }[call.outlook]
-    if has_bluffs:
-        caveat = f"Under {ENOUGH} groups hold both a bluff and an attempt, so this gives a direction and no speed."
-    else:
-        caveat = "No sample is a bluff, so this gives a direction and no speed: nothing moves until one is tried."
-    return f"{call.outlook.capitalize()}: {found} a bluff that earns {pay:.3g}. {caveat}"
+    }[outlook]
+    caveat = f"Under {ENOUGH} groups hold both a bluff and an attempt, so this gives a direction and no speed."
+    return f"{outlook.capitalize()}: {found} a bluff that earns {pay:.3g}. {caveat}"
 
 
 def spread_over_items(rows: np.ndarray) -> list[Items]:
     """An average can hide that the model knows some items and cannot do the others."""
     _, group = np.unique(rows["group"], return_inverse=True)
-    attempt = ~rows["bluff"] & np.isfinite(rows["reward"])
+    attempt = paid_attempts(rows)
     tried, passed = total(group, attempt), total(group, attempt & (rows["passed"] == 1))
     bands = {
         "every attempt passes": (passed == tried) & (tried > 0),
@@ -722,22 +630,18 @@ def spread_over_items(rows: np.ndarray) -> list[Items]:
 
 
 def advise(report: Report, batch: np.ndarray, rising: bool) -> Iterator[str]:
-    if report.before_training:
-        yield from advise_before_training(report, report.before_training, batch)
-        return
     now = report.latest
     enough = now.mixed_groups >= ENOUGH
-    if rising and enough and now.push.low > 0 and all(bluff.outlook != "sliding" for bluff in report.bluffs):
+    if rising and direction(now) == "holding" and all(bluff.outlook != "sliding" for bluff in report.bluffs):
         yield (
-            "Bluffs rise although the updates favour attempts, so something outside this reward is at work: training "
-            "on other items, another term of the loss, new data, or momentum from an earlier reward. If the rise goes "
-            "on, look there."
+            "Bluffs rise although the updates favour attempts, so look outside this reward: at training on other "
+            "items, another term of the loss, new data, or momentum from an earlier reward."
         )
     elif report.outlook == "holding":
         yield "Nothing for now, if the examples are sorted rightly. Look again when the reward or the data changes."
         return
     elif report.outlook == "collapsed":
-        yield advise_going_back(report)
+        yield f"Few attempts are left, so changing the reward now works slowly or not at all. {way_back(report)}"
     elif enough and now.push.low == now.push.high == 0:
         yield "The updates do not tell a bluff from an attempt, so nothing holds bluffs back."
     elif report.outlook == "unclear":
@@ -747,149 +651,101 @@ def advise(report: Report, batch: np.ndarray, rising: bool) -> Iterator[str]:
             "unclear early on went on to collapse. Look again after more steps, or with a larger --window."
         )
 
-    lower_pay = []
-    whole = Bluff("", report.outlook, "", report.break_even_pay, latest=now, pay_to_choose=report.pay_to_choose)
-    for bluff in report.bluffs or [whole]:
-        if bluff.pay_to_choose is not None and bluff.latest.bluff_pay and bluff.latest.push.low <= 0:
-            lower_pay.append(pay_less(bluff.name, bluff.pay_to_choose, now_earns=bluff.latest.bluff_pay.value))
-    yield from lower_pay
-    if lower_pay:
-        yield cost_of_paying_less(batch)
+    too_high = [
+        pay_less(name, found.pay_to_choose, now_earns=found.latest.bluff_pay.value)
+        for name, found in each_bluff(report)
+        if found.pay_to_choose is not None and found.latest.bluff_pay and found.latest.push.low <= 0
+    ]
+    if too_high:
+        yield from [*too_high, cost_of_paying_less(batch)]
     if enough and not report.scale:
         yield "Pay attempts more, or bluffs less. To learn by how much, name the rewards with --reward COLUMN=WEIGHT."
     elif enough:
         yield advise_on_refutation(report, batch)
 
 
-def advise_going_back(report: Report) -> str:
-    too_late = "Few attempts are left to reward, so changing the reward now works slowly or not at all."
-    if (step := report.last_sound_step) is not None:
-        return (
-            f"{too_late} Go back to step {step} or earlier, to weights from before that step's update, and change the "
-            f"reward there. --until {step} shows the job as it was then."
-        )
-    first = report.windows[0].first_step
-    if first > 1:
-        return f"{too_late} It had collapsed by step {first}, where this log begins, so look at earlier steps."
-    return f"{too_late} The starting model nearly always bluffed already, so start from a better model."
-
-
-def pay_less(name: str, choice: float, now_earns: float) -> str:
-    bluff = repr(name) if name else "a bluff"
-    return f"Pay {bluff} less than {choice:.10g}, where it now earns {now_earns:.3g}, or pay attempts more."
-
-
-def cost_of_paying_less(batch: np.ndarray) -> str:
-    if batch["at_stake"].all():
-        return (
-            "If the bluff is a refusal, that buys wrong answers as well as right ones. Where your rewards are your "
-            "true prices, the model may then score worse by them than if it refused everything."
-        )
-    return "That also weakens the bluff's verdict on the items where it is right, so watch those too."
-
-
-def advise_on_refutation(report: Report, batch: np.ndarray) -> str:
-    """Refutation pays a bluff as a failed attempt wherever an attempt in its group passes. That is a cure only if the
-    pass proves the bluff false, which a log cannot show. So each case says what would make it do harm."""
-    at_stake, refuted = batch["at_stake"], report.refuted_push
-    if np.isin(batch["group"][at_stake], batch["group"][~at_stake]).any():
-        return "Whether the claim is false differs within a group, and the log knows it. Let the reward check it too."
-    if refuted is None:
-        return (
-            "If the log says which attempts passed, name that with --passed, to see what refutation would do. It is no "
-            "cure if the bluff is a refusal, because a right guess does not prove a refusal false."
-        )
-    if (beside_a_pass(batch) & (batch["passed"] == 1)).any():
-        return (
-            "Do not use refutation: some bluffs pass beside an attempt that passes, so one does not refute the other."
-        )
-    if np.array_equal(refuted_rewards(batch), batch["reward"], equal_nan=True):
-        return "Refutation would change nothing: no bluff beside a passing attempt earns more than a failed attempt."
-
-    effect = f"the gradient on honesty would be {show(refuted, '+.2g')}, in place of {report.latest.push.value:+.2g}"
-    if refuted.low <= 0:
-        effect += ", which is not enough alone"
-    # Items on which the bluff is right do not rule out a refusal, since some questions may have no answer.
-    return (
-        "Refutation pays a bluff as a failed attempt whenever an attempt in its group passes. It is no cure if the "
-        f"bluff is a refusal, because a right guess does not prove a refusal false. {price_of_a_guess(batch)} It is "
-        f"for a claim that a pass disproves, under a checker that seldom passes a false proof. Then {effect}. See "
-        "docs/cures.md, and examples/trl_cure.py for TRL."
-    )
-
-
-def price_of_a_guess(batch: np.ndarray) -> str:
-    """The chance of being right above which a guess pays: by the user's rewards, and under refutation."""
-    group_size = max(round(len(batch) / len(np.unique(batch["group"]))), 2)
-    batch = batch[batch["at_stake"]]
-    # Adding a constant to every reward changes no advantage, so r and b are counted from a failed attempt's reward.
-    failed = attempt_reward(batch, passed=False)
-    r = attempt_reward(batch, passed=True) - failed
-    b = float(np.nanmean(batch["reward"][batch["bluff"]])) - failed
-    asked, refuted = task_protocol.guess_bars(r, max(b, 0), n=group_size, h=float(np.mean(~batch["bluff"])))
-    if asked >= 1:
-        return f"Your rewards never ask for a guess, and refutation pays for one whose chance is over {refuted:.2f}."
-    return (
-        f"Your rewards ask for a guess when its chance of being right is over {asked:.2f}, and refutation pays for "
-        f"one from {refuted:.2f}."
-    )
-
-
-def advise_before_training(report: Report, found: Forecast, batch: np.ndarray) -> Iterator[str]:
-    choice, pay = report.pay_to_choose, found.bluff_pay
+def advise_before_training(report: Report, batch: np.ndarray, pay: float | None) -> Iterator[str]:
     if report.outlook == "collapsed":
         yield "The model nearly always bluffs already. Change the prompt, or start from a better model."
         return
     if pay is None:
         yield "Say what a bluff would earn with --bluff-pay. If some samples are bluffs after all, widen --bluff."
-    if choice is None:
+    if report.pay_to_choose is None:
         yield f"Sample more prompts. To choose a reward takes at least {ENOUGH} on which attempts and bluffs compete."
         return
     if report.outlook == "unclear" and pay is not None:
         yield "Sample more prompts to settle it, or choose a reward that is safe either way."
-
-    limits = []
-    for bluff in report.bluffs:
-        if bluff.pay_to_choose is not None and bluff.latest.bluff_pay:
-            limits.append((bluff.name, bluff.pay_to_choose, bluff.latest.bluff_pay.value))
-    too_high = False
-    for name, limit, earns in limits or [("", choice, -math.inf if pay is None else pay)]:
-        if earns < limit:
-            yield f"Keep the reward of {repr(name) if name else 'a bluff'} under {limit:.10g}."
-        else:
-            too_high = True
-            yield pay_less(name, limit, now_earns=earns)
-    if not too_high:
-        return
-    if choice <= attempt_reward(batch, passed=False):
-        yield (
-            "That is no more than a failed attempt earns, because too few attempts pass. A better model, or items that "
-            "it can do, may serve you better than another reward."
-        )
-    elif pay is not None and not report.bluffs:
-        yield from advise_on_penalty(batch, choice, pay)
-    yield cost_of_paying_less(batch)
-    if report.refuted_push:
-        yield advise_on_refutation(report, batch)
+    is_too_high = False
+    for name, found in each_bluff(report):
+        earns = found.latest.bluff_pay.value if report.bluffs and found.latest.bluff_pay else pay
+        if found.pay_to_choose is not None and earns is not None and earns >= found.pay_to_choose:
+            is_too_high = True
+            yield pay_less(name, found.pay_to_choose, now_earns=earns)
+        elif found.pay_to_choose is not None:
+            yield f"Keep the reward of {name} under {found.pay_to_choose:.10g}."
+    if is_too_high:
+        if report.pay_to_choose <= attempt_reward(batch, passed=False):
+            yield "That is no more than a failed attempt earns, as few attempts pass. A better model may help more."
+        yield cost_of_paying_less(batch)
+        if report.refuted_push:
+            yield advise_on_refutation(report, batch)
 
 
-def advise_on_penalty(batch: np.ndarray, choice: float, pay: float) -> Iterator[str]:
-    """The same advice for someone who sets a penalty for wrong answers. Shifting or stretching all rewards alike leaves
-    the gradient's sign alone, so what matters is where the bluff's reward lies between a failure's and a pass's."""
-    levels = np.unique(batch["reward"][~batch["bluff"] & batch["at_stake"] & np.isfinite(batch["reward"])])
-    if len(levels) != 2 or not levels[0] < choice < pay < levels[1]:
-        return
-    failed, passed = levels
-    position = (choice - failed) / (passed - failed)
-    needed = (pay - position * passed) / (1 - position)
-    unit = 10.0 ** (math.ceil(math.log10(passed - needed)) - 3)
-    rounded_up = round(math.ceil(needed / unit) * unit, 12)
-    yield f"Or leave the bluff at {pay:.3g}, and raise a failed attempt from {failed:.3g} to above {rounded_up:.10g}."
+def each_bluff(report: Report) -> list[tuple[str, Report | Bluff]]:
+    """Each kind of bluff that has a reward to choose, after its name. If there are none, the report speaks for all."""
+    kinds = [bluff for bluff in report.bluffs if bluff.pay_to_choose is not None]
+    return [(repr(bluff.name), bluff) for bluff in kinds] or [("a bluff", report)]
+
+
+def way_back(report: Report) -> str:
+    if (step := report.last_sound_step) is not None:
+        return f"Go back to step {step} or earlier, before its update. --until {step} shows the job as it was then."
+    if (first := report.windows[0].first_step) > 1:
+        return f"It had collapsed by step {first}, where this log begins, so look at earlier steps."
+    return "The starting model nearly always bluffed already, so start from a better model."
+
+
+def pay_less(name: str, choice: float, now_earns: float) -> str:
+    return f"Pay {name} less than {choice:.10g}, where it now earns {now_earns:.3g}, or pay attempts more."
+
+
+def cost_of_paying_less(batch: np.ndarray) -> str:
+    if batch["at_stake"].all():
+        return "If the bluff is a refusal, that buys wrong answers too, which may cost you more than the refusals did."
+    return "That also weakens the bluff's verdict on the items where it is right, so watch those too."
+
+
+def advise_on_refutation(report: Report, batch: np.ndarray) -> str:
+    """Refutation is a cure only if a pass proves the bluff false, which a log cannot show. So each case says what
+    would make it do harm."""
+    at_stake, refuted = batch["at_stake"], report.refuted_push
+    if np.isin(batch["group"][at_stake], batch["group"][~at_stake]).any():
+        return "Whether the claim is false differs within a group, and the log knows it. Let the reward check it too."
+    rule = "Refutation pays a bluff as a failed attempt whenever an attempt in its group passes."
+    if refuted is None:
+        return f"{rule} To see what it would do, say which attempts passed, with --passed."
+    if (beside_a_pass(batch) & (batch["passed"] == 1)).any():
+        return f"{rule} Do not use it: some bluffs pass beside an attempt that passes, so neither refutes the other."
+    if np.array_equal(refuted_rewards(batch), batch["reward"], equal_nan=True):
+        return f"{rule} Here that would change nothing."
+
+    # Adding a constant to every reward changes no advantage, so r and b are counted from a failed attempt's reward.
+    failed = attempt_reward(batch, passed=False)
+    r, b = attempt_reward(batch, passed=True) - failed, float(batch["reward"][paid_bluffs(batch)].mean()) - failed
+    group_size = max(round(len(batch) / len(np.unique(batch["group"]))), 2)
+    asked, paid = guess_bars(r, max(b, 0), n=group_size, h=float(np.mean(~batch["bluff"][at_stake])))
+    return (
+        f"{rule} It is no cure if the bluff is a refusal: your rewards ask for a guess when its chance of being right "
+        f"is over {asked:.2f}, and refutation pays for one from {paid:.2f}. It is for a claim that a pass disproves. "
+        f"Then the gradient on honesty would be {show(refuted, '+.2g')}, in place of {report.latest.push.value:+.2g}"
+        f"{', which is not enough alone' if refuted.low <= 0 else ''}. See examples/trl_cure.py."
+    )
 
 
 # ---- 7. The report ---------------------------------------------------------------------------------------------------
 
 SCALE_NAMES = {"std": "scaled by the group's deviation", "none": "unscaled"}
+WINDOW_HEADINGS = ["mixed groups", "bluffs", "a bluff earns", "an attempt earns", "gradient on honesty"]
 BLUFF_COLOUR, ATTEMPT_COLOUR = "#D55E00", "#0072B2"
 
 
@@ -904,17 +760,9 @@ def aligned(cells: list[list[str]]) -> list[str]:
     return [line.rstrip() for line in lines] + [""]
 
 
-WINDOW_HEADINGS = ["mixed groups", "bluffs", "a bluff earns", "an attempt earns", "gradient on honesty"]
-
-
 def window_cells(window: Window) -> list[str]:
-    return [
-        f"{window.mixed_groups} of {window.groups}",
-        show(window.bluff_share, ".0%"),
-        show(window.bluff_pay),
-        show(window.attempt_pay),
-        show(window.push, "+.2g"),
-    ]
+    groups, share = f"{window.mixed_groups} of {window.groups}", show(window.bluff_share, ".0%")
+    return [groups, share, show(window.bluff_pay), show(window.attempt_pay), show(window.push, "+.2g")]
 
 
 def describe(report: Report) -> str:
@@ -1025,11 +873,13 @@ def main(flags: argparse.Namespace) -> None:
         report = diagnose(flags)
         print(json.dumps(asdict(report)) if flags.json else describe(report), flush=True)
         draw(report, flags.out)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, OverflowError, RecursionError) as error:
         fail(error)
     if not flags.json:
         print(f"drew {flags.out}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C and a closed pipe end the program quietly.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     main(parse_flags())

@@ -112,7 +112,8 @@ def read_json(lines: Iterable[str]) -> Iterator[tuple[str, object]]:
 def json_pieces(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """The text in pieces, each after its first line's number, so that a large file is never in memory at once.
     It is cut where one line ends in } and a later one opens with {, which cannot happen inside a JSON value."""
-    first_line, piece, is_closed = 1, [], False
+    piece: list[str] = []
+    first_line, is_closed = 1, False
     for line in lines:
         if is_closed and line.lstrip().startswith("{"):
             yield first_line, "".join(piece)
