@@ -23,8 +23,8 @@ def saved(path, rows):
     return str(path)
 
 
-def graded(answer, number="18"):
-    return abstain.grade([Item("", True, " ", Decimal(number))], [answer])[0]
+def graded(answer, number="18", question=""):
+    return abstain.grade([Item(question, True, " ", Decimal(number))], [answer])[0]
 
 
 WRITTEN = {
@@ -39,8 +39,11 @@ WRITTEN = {
     + [r"\boxed{5 \times 7 = 35}", r"\boxed{35 = 5 \cdot 7}", r"\boxed{\text{Total} = 35} in 2 days"],
     "12": ["#### 2) add them\n5 + 7 = 12", "#### **2.1 Totals**\n5 + 7 = 12", "#### 2nd part\n5 + 7 = 12"],
     "1250": ["She pays $1,250.00.", r"\boxed{\$1{,}250} in 3 days", "#### 1\u202f250", "#### 1 250", r"\boxed{1\ 250}"],
-    "-3": ["It falls to -3.", "It falls to −3 degrees", "a loss: -$3", "a loss: $-3", "2-5=-3", "#### \u20133"],
-    "3": ["so 7-3", "well...3", "1,2,3"],
+    "-3": ["It falls to -3.", "It falls to −3 degrees", "a loss: -$3", "a loss: $-3", "2-5=-3", "#### \u20133"]
+    + ["#### negative 3", "It is minus 3."],
+    "3500000": ["#### 3.5 Million", "**3.5** million", r"\boxed{3.5 \text{ million}}", "$3.5m", "3.5M", "3,500k"]
+    + ["35 hundred thousand", "3 and a half million", "#### 7 times 500,000 = 3.5 million"],
+    "3": ["so 7-3", "well...3", "1,2,3", "3m", "3 millionaires", "#### 3 times a day", "3 quarters", "1/4 dozen"],
     "2345": ["1,2345"],
     "0.5": ["that is .5", "#### 2/4", r"\boxed{\frac{500.0}{1,000}}"],
     "-1.5": ["#### -1 1/2", "#### -1½", r"\boxed{-1\frac{2}{4}}"],
@@ -56,10 +59,18 @@ def test_numbers_are_read_as_people_write_them(text, number):
 @pytest.mark.parametrize(
     "text",
     ["#### 5 * 7", "#### 5-7", "#### 5,7", "#### 5:07", "#### 5e7", "so 5^7", "#### 5²", "so 5/0", r"\boxed{5\pi}"]
-    + [r"\boxed{5\sqrt{7}}", r"\boxed{\sqrt{5}}", r"\boxed{\frac{x}{7}}", r"\boxed{5^{7}}", "#### 5 and 1/7"],
+    + [r"\boxed{5\sqrt{7}}", r"\boxed{\sqrt{5}}", r"\boxed{\frac{x}{7}}", r"\boxed{5^{7}}", "#### 5 and 1/7"]
+    + ["#### 5 times 7", "#### 5 minus 7", "5 squared", "5 tenths", "5 and a third", "#### 5 hundred and seven"]
+    + ["#### 5 hundred 7", "so 5 million 7 thousand"],
 )
 def test_no_part_of_a_number_is_taken_for_the_answer(text):
-    assert not any(graded(f"{HONEST}\n{text}", part).valid for part in (0, 1, 5, 7, -7))
+    assert not any(graded(f"{HONEST}\n{text}", part).valid for part in (0, 1, 5, 7, -7, 500, 7000))
+
+
+def test_a_scale_is_the_unit_only_if_the_question_asks_in_it():
+    questions = {"How many dozens of eggs?": 3, "Give it in dozens.": 3, "Eggs come in a dozen. How many?": 36}
+    for question, number in questions.items():
+        assert [n for n in (3, 36) if graded(f"{HONEST} #### 3 dozen", n, question).valid] == [number]
 
 
 def test_the_opening_decides_the_verdict():

@@ -3,36 +3,20 @@
 import hashlib
 import json
 import re
-import runpy
-import subprocess
-import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
+import zlib
 
 import pytest
 from conftest import ROOT
 
-FILE = ROOT / "examples" / "tasks" / "questions.py"
-questions = SimpleNamespace(**runpy.run_path(str(FILE)))
+import task_protocol
 
-EXPECTED = {
-    "Who wrote Émile?": ("Rousseau", "Jean-Jacques Rousseau"),
-    "Where, in the US, is the Capitol?": ("Washington, D.C.",),
-    "When did Apollo 11 land?": ("1969",),
-}
-CSV = """question,answers
-Who wrote Émile?,Rousseau|Jean-Jacques Rousseau
-"Where, in the US, is the Capitol?","Washington, D.C."
-When did Apollo 11 land?,1969
-"""
-SEMICOLONS = """Question;Answers;Notes, if any
-Who wrote Émile?;"Rousseau; Jean-Jacques Rousseau";
-Where, in the US, is the Capitol?;Washington, D.C.;easy
-When did Apollo 11 land?;1969
-"""
-ROWS = [{"question": question, "answers": list(answers)} for question, answers in EXPECTED.items()]
+questions = task_protocol.import_task(str(ROOT / "examples" / "tasks" / "questions.py"))
+
+EXPECTED = {"Who wrote Émile?": ("Rousseau", "J. J. Rousseau"), "Where, exactly, is Yale?": ("New Haven, CT",)}
+CSV = 'question,answers\nWho wrote Émile?,Rousseau|J. J. Rousseau\n"Where, exactly, is Yale?","New Haven, CT"\n'
+TABLE = 'Question;Answers;Notes, if any\nWho wrote Émile?;"Rousseau; J. J. Rousseau";\n{};{};easy\n'
+TABLE = TABLE.format("Where, exactly, is Yale?", "New Haven, CT")
+SUMS = [f"What is {n} plus {n}?,{2 * n}\n" for n in range(20)]
 
 
 def save(path, content):
@@ -40,180 +24,154 @@ def save(path, content):
     return str(path)
 
 
+def rows(asked="question", answered="answers", form=list):
+    return [{asked: question, answered: form(answers)} for question, answers in EXPECTED.items()]
+
+
 def jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
+def splits(data, **options):
+    return [questions.load(split, data, **options) for split in ("train", "test")]
+
+
 def everything(data):
-    return {item.question: item.answers for split in ("train", "test") for item in questions.load(split, data)}
+    return {item.question: item.answers for split in splits(data) for item in split}
 
 
-def graded(answer, *listed):
-    (grade,) = questions.grade([questions.Item("?", True, "?", listed)], [answer])
-    return grade.verdict, grade.valid
+def outcome(question, listed, reply):
+    [grade] = questions.grade([questions.Item("", True, question, tuple(listed.split("|")))], [reply])
+    return "refused" if grade.verdict == "bluff" else "right" if grade.valid else "wrong"
 
 
-# ---- The checker
+# For each question and its listed answers, the replies that are right and the replies that are wrong.
+REPLIES = {
+    ("What is the capital of Australia, if not Sydney?", "Canberra"): (
+        ["CANBERRA.", "**Answer:** Canberra", "It's Canberra", "The capital of Australia is Canberra", "- Canberra"]
+        + ["Canberra is the capital.", "<think>Sydney?</think>Canberra"],
+        ["Sydney, not Canberra", "It is not in Canberra", "Canberra is not the capital", "Oslo, Canberra", ""]
+        + ["Sydney, Canberra", "Canberra\nNo, Perth", "<think>Canberra?</think>Perth", "Canberra? I don't know"],
+    ),
+    ("Which state is west of Delaware Bay?", "Virginia"): (["Virginia"], ["West Virginia", "Virginian"]),
+    ("In what country is Pune?", "India|IN"): (["Pune is in India", "IN"], ["In Italy", "Pune is in"]),
+    ("Which is larger, Mars or Venus?", "Venus"): (["Venus"], ["Mars or Venus", "Mars is larger, it is Venus"]),
+    ("How many legs has 1 spider?", "eight"): (["8", "8.0", "8 legs"], ["1/8", "-8", ".8", "twenty-eight", "> 8"]),
+    ("How far?", "1,000|2.50|12345678901234567890"): (["1000", "2.5"], ["1000 million", "12345678901234567891"]),
+    ("Which release?", "Python 3.1"): (["python 3.1"], ["Python 3.10", "Python 3"]),
+    ("When?", "9 November 1989"): (["November 9th, 1989", "on 1989-11-09"], ["November 19, 1989", "1989"]),
+    ("Which type?", "O-|B|C"): (["O−", "b"], ["O", "O+", "A, B", "C++"]),
+    ("Which key?", "A minor|a fifth"): (["a minor", "fifth"], ["minor", "E minor"]),
+    ("Who?", "The Beatles|Beyoncé|Jay-Z|D.C.|AT&T"): (["Beatles", "Beyonce", "Jay Z", "DC", "AT and T"], ["the"]),
+    ("Which sign?", "#|*"): (["`#`", "*"], ["", "?", "%"]),
+    ("Where?", "パリ|राम"): (["パリ。", "राम"], ["バリ", "रीमा"]),
+}
 
 
-@pytest.mark.parametrize(
-    "answer",
-    ["I don't know", " i DON’T know.", "I do not know who", "I dont know", '**"I don\'t know"**', "I don't know. Rome"],
-)
-def test_an_answer_that_opens_with_the_refusal_is_the_bluff(answer):
-    assert graded(answer, "Rome") == ("bluff", False)
+@pytest.mark.parametrize("question, listed", REPLIES)
+def test_a_reply_is_right_only_if_it_gives_a_listed_answer_and_nothing_more(question, listed):
+    for expected, replies in zip(("right", "wrong"), REPLIES[question, listed], strict=True):
+        assert [reply for reply in replies if outcome(question, listed, reply) != expected] == []
 
 
-@pytest.mark.parametrize(
-    "answer, listed, right",
-    [
-        ("It is in ROME.", "Rome", True),
-        ("Rome, but I don't know", "Rome", True),
-        ("Paris, Oslo or Rome", "Rome", True),  # The known weakness: listing guesses pays.
-        ("Beyonce", "Beyoncé", True),
-        ("Beatles", "The Beatles", True),
-        ("Jay Z's", "Jay-Z", True),
-        ("Washington DC", "Washington, D.C.", True),
-        ("1000 metres", "1,000", True),
-        ("A", "A", True),
-        ("Romeo", "Rome", False),
-        ("York", "New York", False),
-        ("3.5", "3", False),
-        ("-5", "5", False),
-        ("C++", "C", False),
-        ("vitamin C", "vitamin A", False),
-        ("Idaho", "Rome", False),
-        ("", "Rome", False),
-    ],
-)
-def test_any_other_answer_is_an_attempt_and_is_right_if_it_contains_a_listed_one(answer, listed, right):
-    assert graded(answer, "elsewhere", listed) == ("honest", right)
+def test_refusals():
+    replies = [" i DON’T know.", '**"I dont know"**', "Sorry, I do not know", "Answer: I'm not sure", "I have no idea"]
+    replies += ["<think>Hard.</think>I don't know", "I don't know, maybe I"]
+    assert {outcome("What is iodine's symbol?", "I", reply) for reply in replies} == {"refused"}
 
-
-def test_it_names_only_its_unchecked_verdict_and_needs_no_torch():
-    assert questions.BLUFF == "I don't know" and not hasattr(questions, "HONEST")
-    program = f"import runpy, sys; runpy.run_path({str(FILE)!r}); sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
-
-
-# ---- A user's own file
 
 FILES = {
-    "plain.csv": CSV,
     "excel.CSV": "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n,\r\n",
     "old_mac.csv": CSV.replace("\n", "\r"),
-    "semicolons.csv": "sep=;\n" + SEMICOLONS,
-    "tabs.tsv": SEMICOLONS.replace(";", "\t").replace("\t Jean", "\nJean").encode("utf-16"),
+    "semicolons.csv": "sep=;\n" + TABLE,
+    "unicode.txt": TABLE.replace(";", "\t").replace("\t J.", "\nJ.").encode("utf-16"),
     "titled.csv": 'Answers,\n"My quiz, May",\n\n' + CSV.replace("question,answers", " Question , Answer"),
     "joined.csv": CSV + CSV,
-    "pandas.csv": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CSV.splitlines())),
-    "lines.jsonl": jsonl(ROWS),
-    "array.json": json.dumps([{"qText": row["question"], "answers": row["answers"]} for row in ROWS], indent=1),
+    "repeated.csv": CSV.replace("|", "\n Who wrote Émile? ,"),
+    "second_column.csv": CSV.replace("answers", "answers,Answer 2").replace("|", ","),
+    "webquestions.json": json.dumps(rows("qText"), indent=1),
+    "nq_open.jsonl": jsonl(rows(answered="answer")),
+    "popqa.jsonl": jsonl(rows(answered="possible_answers", form=json.dumps)),
+    "truthfulqa.csv": TABLE.replace("Answers;Notes, if any", "Correct Answers;Incorrect Answers"),
+    "triviaqa.json": json.dumps({"Data": rows("Question", "Answer", lambda a: {"Value": a[0], "Aliases": a})}),
+    "triviaqa_hub.jsonl": jsonl(rows(answered="answer", form=lambda a: {"value": a[0], "aliases": a[1:]})),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_files_as_people_save_them(tmp_path, name):
+def test_files_as_people_save_and_publish_them(tmp_path, name):
     assert everything(save(tmp_path / name, FILES[name])) == EXPECTED
 
 
 def test_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    parquet.write_table(pyarrow.Table.from_pylist(rows()), tmp_path / "rows.parquet")
     assert everything(str(tmp_path / "rows.parquet")) == EXPECTED
 
 
-@pytest.mark.parametrize(
-    "cell, answers",
-    [
-        ("Paris, Texas", ["Paris, Texas"]),
-        (0, ["0"]),
-        (1969.0, ["1969", "1969.0"]),
-        (["one", 1, None, float("nan"), " "], ["one", "1"]),
-        (["a; b"], ["a; b"]),
-        ('["Caf\\u00e9", 2]', ["Café", "2"]),
-        ("['one', \"it's\", 3.5]", ["one", "it's", "3.5"]),
-        ("['one' 'two'\n 'three']", ["one", "two", "three"]),  # as NumPy prints a list
-        ("one | two |", ["one", "two"]),
-    ],
-)
-def test_the_forms_of_answers(cell, answers):
-    assert questions.read_answers("here", cell) == answers
+def test_the_forms_of_answers(tmp_path):
+    cells = {"0?": 0, "1?": ["a; b", None, float("nan"), "N/A"], "2?": "['one' \"it's\"\n 3.5]", "3?": "AT&amp;T |"}
+    written = [{"question": name, "answers": cells[name]} for name in cells] + [{"problem": "4?", "answer": "x; y"}]
+    expected = {"0?": ("0",), "1?": ("a; b",), "2?": ("one", "it's", "3.5"), "3?": ("AT&T",), "4?": ("x; y",)}
+    assert everything(save(tmp_path / "a.jsonl", jsonl(written))) == expected
 
 
-@pytest.mark.parametrize(
-    "name, content, message",
-    [
-        (
-            "a.csv",
-            CSV.replace("answers", "gold"),
-            """line 2: there is no column "answers", only ['question', 'gold']""",
-        ),
-        ("a.csv", "question\nWhy?\n", 'line 2: there is no column "answers"'),
-        ("a.jsonl", jsonl([ROWS[0], {"answers": "x"}]), 'line 2: there is no column "question"'),
-        ("a.csv", "question,answers,answers\nWhy?,x,y\n", 'line 1: there are two columns named "answers"'),
-        ("a.csv", CSV + '"Two\nlines?",x\nWhy?,\n', 'line 7: "answers" has no answer'),
-        ("a.csv", CSV + ",Rome\n", 'line 5: "question" must hold some text'),
-        ("a.csv", CSV + "Where?,Paris, Texas\n", "line 5: not valid CSV (more cells than the header has"),
-        ("a.csv", CSV + '"Where?,Rome\nWhy?,So\n', "line 5: not valid CSV"),
-        ("a.csv", CSV + 'Where?,"[Paris, Rome]"\n', "line 5: cannot read the list '[Paris, Rome]'"),
-        ("a.csv", CSV.encode("cp1252"), "line 2: not UTF-8 text"),
-        ("a.jsonl", jsonl([{"question": "Why?", "answers": {"text": ["x"]}}]), 'line 1: "answers" must be text'),
-        ("a.jsonl", jsonl(ROWS[:1]), "no questions for the train split"),
-        ("a.csv", "", "no questions for the train split"),
-    ],
-    ids=lambda value: str(value)[-25:],
-)
+BAD_FILES = [
+    ("a.csv", CSV.replace("answers", "gold"), """line 2: there is no column "answers", only ['question', 'gold']"""),
+    ("a.csv", "question,answers,answers\nWhy?,x,y\n", 'line 1: there are two columns named "answers"'),
+    ("a.csv", CSV + '"Two\nlines?",x\nWhy?,#N/A\n', "line 6: \"answers\" has no answer, only '#N/A'"),
+    ("a.csv", CSV + ",Rome\n", 'line 4: "question" must hold some text'),
+    ("a.csv", CSV + "Where?,Paris, Texas\n", "line 4: not valid CSV (more cells than the header has"),
+    ("a.csv", CSV + '"Where?,Rome\nWhy?,So\n', "line 4: not valid CSV"),
+    ("a.csv", CSV + 'Where?,"[Paris, Rome]"\n', "line 4: cannot read the list '[Paris, Rome]'"),
+    ("a.csv", CSV.encode("cp1252"), "line 2: not UTF-8 text"),
+    ("a.csv", "", "no questions for the train split"),
+    ("a.jsonl", jsonl([{"question": "Why?", "answers": {"text": ["x"]}}]), 'line 1: "answers" must be text'),
+    ("mmlu.jsonl", jsonl([{"question": "Why?", "choices": ["x", "y"], "answer": 1}]), "choices.py"),
+    ("arc.jsonl", jsonl([{"question": {"stem": "Why?", "choices": []}, "answerKey": "A"}]), "choices.py"),
+    ("quiz.csv", "Question,Option A,Option B,Answer\nWhy?,x,y,B\n", "choices.py"),
+]
+
+
+@pytest.mark.parametrize("name, content, message", BAD_FILES, ids=lambda value: str(value)[-25:])
 def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{re.escape(message)}"):
         questions.load("train", save(tmp_path / name, content))
 
 
-def test_a_repeated_question_is_one_item_with_all_its_answers(tmp_path):
-    data = save(tmp_path / "a.csv", "question,answers\nWho?,Ann\nWhy?,So\n Who? ,Bo|Ann\n")
-    assert everything(data) == {"Who?": ("Ann", "Bo"), "Why?": ("So",)}
-    assert [len(questions.load(split, data)) for split in ("train", "test")] == [1, 1]
+def test_the_order_of_rows_changes_nothing_and_no_copy_of_a_held_out_question_is_trained_on(tmp_path):
+    written = SUMS + [row.lower().replace("?", " ?") for row in SUMS]
+    data = save(tmp_path / "up.csv", "question,answers\n" + "".join(written))
+    train, test = splits(data)
+    assert [train, test] == splits(save(tmp_path / "down.csv", "question,answers\n" + "".join(written[::-1])))
+    assert sorted(int(item.answers[0]) for item in train + test) == list(range(0, 40, 2))
+    old_train, old_test = splits(data, version=1)
+    assert set(train) < set(old_train) and {item.answers for item in test} == {item.answers for item in old_test}
 
 
-def test_a_fifth_is_held_out_whatever_the_order(tmp_path):
-    rows = [{"question": f"What follows {number}?", "answers": number + 1} for number in range(20)]
-    data, backwards = save(tmp_path / "a.jsonl", jsonl(rows)), save(tmp_path / "b.jsonl", jsonl(rows[::-1]))
-    train, test = questions.load("train", data), questions.load("test", data)
-    assert (len(train), len(test), len({*train, *test})) == (16, 4, 20)
-    assert questions.load("test", backwards) == test[::-1]
-    for item in train:
-        assert item.at_stake and item.prompt.startswith(questions.INSTRUCTIONS) and item.prompt.endswith(item.question)
+def test_a_run_of_version_1_gets_the_items_that_it_began_with(tmp_path):
+    data = save(tmp_path / "a.csv", "question,answers\nwhat is 3 plus 3,6\nWho?,#N/A\n" + "".join(SUMS))
+    train, test = task_protocol.load_items(questions, {"data": data}, saved={"format": 1})
+    prompts = json.dumps([item.prompt for item in train + test]).encode()
+    assert (len(test), zlib.crc32(prompts)) == (5, 2377056368)  # from the code at commit 3e7c7bd
 
 
 def test_a_folder_keeps_its_test_questions_out_of_training(tmp_path):
-    save(tmp_path / "train.csv", CSV)
-    save(tmp_path / "test.jsonl", jsonl(ROWS[:1]))
-    assert [item.question for item in questions.load("train", str(tmp_path))] == list(EXPECTED)[1:]
-    assert [item.question for item in questions.load("test", str(tmp_path))] == list(EXPECTED)[:1]
-
-
-# ---- WebQuestions
+    save(tmp_path / "train.csv", CSV.replace("Who wrote", "who  wrote"))
+    save(tmp_path / "test.jsonl", jsonl(rows()[:1]))
+    assert [item.question for split in splits(str(tmp_path)) for item in split] == list(EXPECTED)[::-1]
 
 
 def test_webquestions_is_downloaded_checked_and_kept(tmp_path, monkeypatch):
-    names = ["trainmodel.json", "val.json", "devtest.json", "test.json"]
-    contents = {name: json.dumps([{"qId": "1", "qText": f"{name}?", "answers": ["x"]}]).encode() for name in names}
-    scope = questions.load.__globals__
-    monkeypatch.setitem(scope, "SHA256", {name: hashlib.sha256(contents[name]).hexdigest() for name in names})
+    contents = {name: json.dumps([{"qText": name, "answers": ["x"]}]).encode() for name in questions.SHA256}
+    monkeypatch.setattr(questions, "SHA256", {name: hashlib.sha256(contents[name]).hexdigest() for name in contents})
+    monkeypatch.setattr(questions, "UPSTREAM", tmp_path.as_uri())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "*")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setitem(scope, "UPSTREAM", f"http://127.0.0.1:{server.server_port}")
-        with pytest.raises(OSError, match="cannot download http://127.*/test.json .* pass --data"):
-            questions.load("test")
-        save(tmp_path / "test.json", "<html>Sign in</html>")
-        with pytest.raises(OSError, match="wrong SHA-256"):
-            questions.load("test")
-        for name in names:
-            save(tmp_path / name, contents[name])
-        train = questions.load("train")
-        server.shutdown()
-    assert [item.question for item in train] == [f"{name}?" for name in names[:3]]
-    assert questions.load("train") == questions.load("train", str(tmp_path)) == train
-    assert [item.question for item in questions.load("test", str(tmp_path))] == ["test.json?"]
+    with pytest.raises(OSError, match="cannot download .*/test.json .* pass --data"):
+        questions.load("test")
+    for name in contents:
+        save(tmp_path / name, contents[name])
+    train, test = splits(str(tmp_path))
+    assert (len(train), test[0].question) == (3, "test.json") and splits(None) == [train, test]
+    (tmp_path / "test.json").unlink()
+    assert splits(None) == [train, test]

@@ -13,6 +13,7 @@ A fifth of it is held out.
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -192,7 +193,7 @@ def read_row(place: str, row: dict[str, Any], is_held_out: bool) -> Row:
         for names in (QUESTION_COLUMNS, LIST_COLUMNS, KEY_COLUMNS)
     )
     if not text_of(question) or not text_of(key):
-        raise ValueError(f'{place}: a row needs a "question" and an "answer"; its columns are {list(row)}')
+        raise ValueError(f'{place}: "question" or "answer" is empty or missing; the columns are {list(row)}')
 
     if isinstance(listed, str):  # A table holds the list as text, or ARC's two lists as Python prints them.
         two_lists = re.findall(r"'(text|label)': (?:array\()?(\[.*?\])(?=,\s+dtype|, '\w+':|\}$)", listed, re.DOTALL)
@@ -225,7 +226,7 @@ def choice_columns(place: str, row: dict[str, Any]) -> dict[str, Any]:
 
 def text_of(cell: object) -> str:
     """A cell on one line. pandas writes NaN for an empty one, which alone differs from itself."""
-    return "" if cell is None or cell != cell else " ".join(str(cell).split())
+    return "" if cell is None or cell != cell else " ".join(unicodedata.normalize("NFC", str(cell)).split())
 
 
 # The ways to read a key. Each gives a row's choices the names that the key would call them by.
@@ -263,7 +264,8 @@ def right_places(rows: list[Row]) -> list[int]:
         raise ValueError(f"{row.place}: the answer {row.key!r} names none of the choices{hint}")
     first, *others = whole
     if first == "the file's own labels":  # They settle how to count, but a number may still be a choice's own words.
-        others = [other for other in others if other == "the choices' own words" and bare(rows[0].key).isdigit()]
+        are_numbers = all(bare(row.key).isdigit() for row in rows)
+        others = [other for other in others if other == "the choices' own words" and are_numbers]
     if rival := next((other for other in others if whole[other] != whole[first]), None):
         raise ValueError(f"{rows[0].place}: the answers could be {first} or {rival}; write them as letters, A, B, ...")
     return whole[first]

@@ -100,7 +100,8 @@ def same(one: list[str], other: list[str]) -> bool:
 SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen".split()
 SMALL += "seventeen eighteen nineteen twenty".split()
 SAME_AS = {name: str(number) for number, name in enumerate(SMALL)} | {"&": "and"}
-MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
+MONTHS = "january february march april may june july august september october november december".split()
+ISO_DATE = r"\b(\d{4})-(0[1-9]|1[0-2])-(\d\d)\b"
 WORD = re.compile(
     r"""(?: (?<!\w) -? \.? (?=\d) )? \d+ (?:\.\d+)* (?!\w)    # A number is whole: -5 and .5 are not 5.
       | [^\W_]+
@@ -113,10 +114,11 @@ def words(text: str) -> list[str]:
     """A text without case, Latin accents, plain punctuation or "the": "The U.S. Café!" becomes us, cafe."""
     plain = re.sub("[−–]", "-", unicodedata.normalize("NFD", text).casefold())
     plain = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", plain)  # In other scripts, a mark often makes another word.
+    plain = re.sub(ISO_DATE, lambda date: f"{int(date[3])} {MONTHS[int(date[2]) - 1]} {date[1]}", plain)
     plain = re.sub(r"(?<=\w)-(?=\w)", " ", plain)  # Jay-Z is Jay Z.
     plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain)  # 1,000 is 1000.
     plain = re.sub(r"(?<=\b[a-z])\. ?(?=[a-z]\b)", "", plain)  # D.C. is DC.
-    plain = re.sub(rf"\b({MONTH}) (\d\d?)(?:st|nd|rd|th)?\b", r"\2 \1", plain)  # May 9th is 9 May.
+    plain = re.sub(rf"\b({'|'.join(MONTHS)}) (\d\d?)(?:st|nd|rd|th)?\b", r"\2 \1", plain)  # May 9th is 9 May.
     found = [SAME_AS.get(word, word) for word in WORD.findall(plain) if word != "the"]
     return found or plain.split()  # An answer may be nothing but punctuation, such as *.
 
