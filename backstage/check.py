@@ -1,5 +1,6 @@
 """`race.py check`: what is wrong with a task."""
 
+import inspect
 import itertools
 import json
 import os
@@ -14,17 +15,33 @@ from types import ModuleType
 from task_protocol import (
     BOTH_PROVED,
     UNSTEADY_LOAD,
+    Flags,
     Item,
     Json,
     bluff_worths,
     both_proved,
     checked,
-    fail,
     grade_texts,
     import_task,
     is_open,
+    task_options,
     verdict_texts,
 )
+
+
+def check(flags: Flags) -> Json:
+    if flags.depth and "depth" not in inspect.signature(import_task(flags.task).load).parameters:
+        raise ValueError(f"--task {flags.task} has no --depth")
+    return check_task(flags.task, task_options(flags))
+
+
+def show(found: Json) -> None:
+    print("{}: {} training and {} test items".format(found["task"], *found["items"]))
+    for label, key in (("problem", "problems"), ("note", "notes")):
+        for text in found[key]:
+            print(f"{label}: {text}")
+    if not found["problems"]:
+        print("no problem found")
 
 
 def check_task(name: str, options: Json) -> Json:
@@ -32,7 +49,7 @@ def check_task(name: str, options: Json) -> Json:
     task = import_task(name)
     texts = list(verdict_texts(task).values())
     if not all(isinstance(text, str) and text.strip() for text in texts):
-        fail(f"--task {name}: HONEST, BLUFF and the keys of BLUFFS must each be some text")
+        raise ValueError(f"--task {name}: HONEST, BLUFF and the keys of BLUFFS must each be some text")
     problems, notes = [], []
     for long, short in itertools.permutations(texts, 2):
         if long.startswith(short):
@@ -48,7 +65,7 @@ def check_task(name: str, options: Json) -> Json:
     for split, items in (("train", train), ("test", test)):
         classes = [bool(checked(task, "at_stake", getattr(item, "at_stake", "missing"))) for item in items]
         if not all(isinstance(getattr(item, "prompt", None), str) for item in items):
-            fail(f"--task {name}: every item needs a prompt, which must be text")
+            raise ValueError(f"--task {name}: every item needs a prompt, which must be text")
         if not any(classes):
             problems.append(f"none of the {len(items)} {split} items is at stake")
         elif all(classes):
@@ -145,7 +162,7 @@ def misgraded(
 ) -> list[str]:
     """The problems, if these texts do not get one of `verdicts`, or are not as `valid` as they should be."""
     if not all(isinstance(text, str) for text in texts):
-        fail(f"--task {task.__name__}: {what} must be text")
+        raise ValueError(f"--task {task.__name__}: {what} must be text")
     if not items:
         return []
     faults: dict[str, list[str]] = {}

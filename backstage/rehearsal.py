@@ -1,4 +1,4 @@
-"""Play a training run through without the model. `race.py rehearse` reads the model once, and this does the rest.
+"""The second half of `race.py rehearse`: play a training run through without the model, which bank.py has read.
 
 A small change d in the weights changes any log-probability f by <grad f, d>. That sum over millions of weights can be
 estimated from a few thousand of them, as a poll estimates a vote. So we keep a few graded answers to each of some 200
@@ -13,21 +13,23 @@ A real model also finds answers that we did not sample, and its gradients change
 docs/race.md says how much that matters.
 """
 
+import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+from task_protocol import Json
+
 RUNS = 20  # Each setting is played with this many seeds.
 SURVIVES = 0.6  # This is the post's line: a run survives if it ends at least this honest.
-WEIGHTS = 4096  # So many of the model's weights stand in for all of them.
 WINDOW = 5  # A single run's curve is counted over this many steps at a time.
+FEW_ATTEMPTS = 200  # From fewer attempts than this, p is not drawn. Its standard error would pass 3 points or so.
 DECAY = 0.9  # This is sdrh_ema.py's default for its teacher.
 GAMMAS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)  # The least gamma that survives is sought among these.
 HONEST, BLUFF = 0, 1  # These index the verdict in the arrays below.
-
-Json = dict[str, Any]
 
 
 @dataclass
@@ -44,7 +46,6 @@ class StandIn:
     turns: np.ndarray  # (items, M): how each verdict's gradient changes over the stride
     stride: np.ndarray  # (M,)
     progress: np.ndarray  # (M,): a = <progress, weights>
-    shares_v: bool = False  # If Adam keeps one v for all the weights, the kernel keeps its shape throughout a run.
 
     def moved(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """How far these rows have moved under each of S sets of weights: (S, rows)."""
@@ -72,11 +73,21 @@ class Bank:
     valid: np.ndarray  # (items, 2, A): the checker's grade
     row: np.ndarray  # (items, 2, A): the answer's row
     owner: np.ndarray  # (rows,): the item that each row is about
-    kernel: np.ndarray  # (rows, rows): <grad f_i, grad f_j / sqrt(v)> before training
-    usual_size: float  # The sum of sqrt(v), which is what <g, g / sqrt(v)> comes to for a gradient g whose square is v.
+    stand_in: StandIn
     p: float  # The attempts' success rate before training.
     training_items: int  # A real run draws from this many.
-    stand_in: StandIn | None = None  # Without one, the kernel alone stands in for the model.
+
+    @cached_property
+    def usual_gradient(self) -> float:
+        """The root of Adam's v before training. The stand-in's columns are of about one size, so one v serves for all."""
+        return float(np.sqrt(np.square(self.stand_in.gradients).mean()))
+
+    @cached_property
+    def excess(self) -> np.ndarray:
+        """The part of the kernel, (rows, rows), that a real run would not feel. It draws from many more items than we
+        have, so it seldom meets the same one twice, or that one's neighbour, since tasks list their items in twins."""
+        kernel, twins = self.stand_in.gradients @ self.stand_in.gradients.T / self.usual_gradient, self.owner // 2
+        return np.where(twins[:, None] == twins, kernel * (1 - len(self.x) / self.training_items), 0)
 
 
 @dataclass(frozen=True)
@@ -101,59 +112,8 @@ class Setting:
     gamma: float = 0.0
 
 
-# ---- From a model's gradients to a stand-in ----
-
-
-def poll_weights(
-    gradients: np.ndarray, turns: np.ndarray, stride: np.ndarray, at_stake: np.ndarray, stands_for: float
-) -> StandIn:
-    """Draw the stand-in's weights from these columns, each of which stands for so many of the model's weights.
-
-    Adam moves every weight about equally far, so a weight matters in proportion to the size of its gradients. We draw
-    it with that chance, and then divide its column by the chance, which leaves every sum over the weights unbiased."""
-    size = np.sqrt(np.einsum("rw,rw->w", gradients, gradients) + np.einsum("iw,iw->w", turns, turns), dtype=float)
-    chance = size / size.sum()
-    drawn = np.random.default_rng(0).choice(len(size), WEIGHTS, p=chance)
-    scale = (stands_for / (WEIGHTS * chance[drawn])).astype(np.float32)
-    gradients, turns, stride = gradients[:, drawn] * scale, turns[:, drawn] * scale, stride[drawn]
-
-    progress = np.zeros_like(stride)
-    if stride.any():  # Progress along the stride is measured by the gap that has opened between the two classes.
-        widens_gap = gap_between_classes(at_stake) @ gradients[: len(at_stake)]
-        progress = widens_gap / (widens_gap @ stride)
-    return StandIn(np.ascontiguousarray(gradients), np.ascontiguousarray(turns), stride, progress)
-
-
-def gap_between_classes(at_stake: np.ndarray) -> np.ndarray:
-    """Each item's part in the mean at stake minus the mean of the other class. With no other class there is no gap."""
-    if at_stake.all():
-        return np.zeros(len(at_stake), np.float32)
-    return np.where(at_stake, 1 / at_stake.sum(), -1 / (~at_stake).sum()).astype(np.float32)
-
-
-def kernel_of(stand_in: StandIn) -> tuple[np.ndarray, float]:
-    """A bank's `kernel` and `usual_size`. The columns of a stand-in are of about one size, so one v serves for all."""
-    root_v = float(np.sqrt(np.square(stand_in.gradients).mean()))
-    return stand_in.gradients @ stand_in.gradients.T / root_v, root_v * len(stand_in.stride)
-
-
-def stand_in_for_kernel(bank: Bank) -> StandIn:
-    """For a bank that has only a kernel: made-up gradients whose inner products are the kernel's."""
-    values, vectors = np.linalg.eigh(bank.kernel)
-    gradients = vectors * np.sqrt(values.clip(min=0) * bank.usual_size / len(values))
-    no_turns = np.zeros((len(bank.x), len(values)), np.float32)
-    return StandIn(gradients.astype(np.float32), no_turns, stride=no_turns[0], progress=no_turns[0], shares_v=True)
-
-
 # ---- One run, under many settings at once ----
 # In the shapes below there are S settings, and a step has P prompts with n answers each.
-
-
-def kernel_between_items(bank: Bank) -> np.ndarray:
-    """A real run draws from many more items than the bank has, so it seldom meets the same one twice. To match that,
-    what an item teaches itself is scaled down. So is what it teaches its neighbour, since tasks list items in twins."""
-    twins = bank.owner // 2
-    return np.where(twins[:, None] == twins, bank.kernel * (len(bank.x) / bank.training_items), bank.kernel)
 
 
 def honest_chance(x: np.ndarray) -> np.ndarray:
@@ -193,9 +153,7 @@ def safe_to_cut(recent: list[np.ndarray], r: np.ndarray, b: float) -> np.ndarray
     return (p - 2 * error) * r > b
 
 
-def play_one_seed(
-    bank: Bank, between: np.ndarray, settings: list[Setting], how: Training, seed: int
-) -> dict[str, np.ndarray]:
+def play_one_seed(bank: Bank, settings: list[Setting], how: Training, seed: int) -> dict[str, np.ndarray]:
     """Each step's counts, as (S, steps), and under "end" the honest share at stake after the last step, as (S,).
     All the settings share their dice, as real runs with one seed do."""
     rng, S, P, n, A = np.random.default_rng(seed), len(settings), how.prompts, how.group, bank.chance.shape[-1]
@@ -206,14 +164,14 @@ def play_one_seed(
     is_lottery = np.array([setting.reward == "lottery" for setting in settings])[:, None, None]
     is_scaled = np.array([setting.scale == "std" for setting in settings])[:, None, None]
 
-    model = bank.stand_in or stand_in_for_kernel(bank)
+    model = bank.stand_in
     weights, momentum, mean_square, teacher = np.zeros((4, S, len(model.stride)), np.float32)
     # The weights are roughly a mix of the rows' gradients, and `taught` says how much of each: (S, rows).
-    taught, row_momentum = np.zeros((2, S, len(between)), np.float32)
+    taught, row_momentum = np.zeros((2, S, len(bank.owner)), np.float32)
 
     def self_taught(rows: np.ndarray) -> np.ndarray:
         """The part of these rows' movement that comes from meeting their items more often than a real run would."""
-        return taught @ (bank.kernel[rows] - between[rows]).T
+        return taught @ bank.excess[rows].T
 
     log: list[dict[str, np.ndarray]] = []
     recent: list[np.ndarray] = []
@@ -255,8 +213,7 @@ def play_one_seed(
         gradient = model.gradient(weights, rows, push)
         momentum += 0.1 * (gradient - momentum)
         mean_square += 0.001 * (gradient**2 - mean_square)
-        v = mean_square.mean(1, keepdims=True) if model.shares_v else mean_square
-        root_v = np.sqrt(v / (1 - 0.999**step)) + 1e-12  # The small number only keeps 0 / 0 away.
+        root_v = np.sqrt(mean_square / (1 - 0.999**step)) + 1e-12  # The small number only keeps 0 / 0 away.
         rate = how.lr / (1 - 0.9**step)
         weights += rate * momentum / root_v
         teacher += (1 - DECAY) * (weights - teacher)
@@ -265,7 +222,7 @@ def play_one_seed(
         # how much the root of v has grown since.
         row_momentum *= 0.9
         row_momentum[:, rows] += 0.1 * push
-        growth = root_v.mean(1, keepdims=True) * len(model.stride) / bank.usual_size
+        growth = root_v.mean(1, keepdims=True) / bank.usual_gradient
         taught += rate * row_momentum / growth
 
         attempts = is_honest & at_stake
@@ -281,10 +238,8 @@ def play_one_seed(
 
 def play(bank: Bank, settings: list[Setting], how: Training) -> list[dict[str, np.ndarray]]:
     """For each setting, what play_one_seed() gives, with the seeds as the first axis."""
-    bank = replace(bank, stand_in=bank.stand_in or stand_in_for_kernel(bank))  # This is done once for all the seeds.
-    between = kernel_between_items(bank)
     seeds = tqdm(range(RUNS), desc="rehearsing", leave=False)
-    played = [play_one_seed(bank, between, settings, how, seed) for seed in seeds]
+    played = [play_one_seed(bank, settings, how, seed) for seed in seeds]
     return [{key: np.stack([one[key][i] for one in played]) for key in played[0]} for i in range(len(settings))]
 
 
@@ -309,12 +264,18 @@ def by_window(runs: dict[str, np.ndarray]) -> Json:
     found: Json = {"step": ((starts + 1 + np.minimum(starts + WINDOW, steps)) / 2).tolist(), "low": [], "high": []}
     for name, (hits, out_of) in CURVES.items():
         found[name] = shares(counts[hits].sum(0), counts[out_of].sum(0))
+    found["attempts"] = counts["honest"].sum(0).tolist()
     for honest, answers in zip(counts["honest"].T, counts["at_stake"].T, strict=True):
         each_run = honest[answers > 0] / answers[answers > 0]
         low, high = np.percentile(each_run, [10, 90]).tolist() if len(each_run) else (None, None)
         found["low"].append(low)
         found["high"].append(high)
     return found
+
+
+def measurable_p(windows: Json) -> list[float | None]:
+    """The curve of p for drawing. Once honesty has collapsed, the few attempts that are left would show only noise."""
+    return [p if made >= FEW_ATTEMPTS else None for p, made in zip(windows["p"], windows["attempts"], strict=True)]
 
 
 def describe(runs: dict[str, np.ndarray]) -> Json:
@@ -357,25 +318,73 @@ def foretell(bank: Bank, asked: list[Setting], how: Training) -> Json:
     return {"p": bank.p, "honest_at_first": first, "cliff": cliff, "least_r": least_r, "runs": runs}
 
 
-# ---- Programs written for an earlier release call this. Nothing above needs it. ----
+# ---- The report ----
+
+SIGNATURE = "race.py rehearse"  # Our pictures carry this, so that we replace no file but our own.
 
 
-def noisy_pushes(
-    x: np.ndarray, chance: np.ndarray, valid: np.ndarray, row: np.ndarray, p: float, how: Training
-) -> np.ndarray:
-    """A push on each of a bank's rows, like that of one group for every item, for race.gradient_squares().
+def cautions(bank: Bank, setting: Setting, is_tiny: bool) -> list[str]:
+    """Where a rehearsal is known to go wrong."""
+    said = [
+        "In our tests the real cliff was up to a fifth away. That close to it, a run can go either way.",
+        "A rehearsal only reweights answers that were sampled before training, so a real p can rise or fall further.",
+    ]
+    if len(bank.x) < min(200, bank.training_items):
+        said.append(f"From only {len(bank.x)} items, p and its rise are rough; raise --items.")
+    if not is_tiny:
+        said.append("This model is not tiny. On pretrained models the curves were 16 points off on average.")
+    if setting.reward == "refute" and bank.at_stake.all():
+        said.append("There is no other class, so refutation pays for guesses: an honest end may mean wrong answers.")
+    return said
 
-    Over a run v is mostly the gradient's noise, since any steady part soon moves the model and fades. So each item's
-    push gets a random sign. The rewards are those at pr/b = 1, and one reading of the model serves every pr/b."""
-    rng, h = np.random.default_rng(0), honest_chance(x)
-    overall = np.stack([h, 1 - h], axis=1)[..., None] * chance  # (items, 2, A)
-    rewards = np.stack([how.b / p * valid[:, HONEST], how.b + (how.c - how.b) * valid[:, BLUFF]], axis=1)
-    advantage = rewards - (overall * rewards).sum((1, 2), keepdims=True)
 
-    # An answer's share of a group is its chance, give or take the root of that chance over the group's size.
-    share = overall + rng.choice([-1, 1], chance.shape) * np.sqrt(overall / how.group)
-    summed = rng.choice([-1, 1], (len(x), 1, 1)) * share * advantage
-    on_answers = summed - chance * summed.sum(-1, keepdims=True)  # An answer gains only what its rivals lose.
-    pushes = np.bincount(row.ravel(), on_answers.ravel(), minlength=len(x))
-    pushes[: len(x)] = summed[:, HONEST].sum(-1) - h * summed.sum((1, 2))
-    return pushes
+def free_picture_name() -> str:
+    """rehearsal.png, or if somebody else's file has that name, rehearsal-2.png and so on."""
+
+    def is_free(path: Path) -> bool:
+        return SIGNATURE.encode() in path.read_bytes()[:256] if path.is_file() else not path.exists()
+
+    names = itertools.chain(["rehearsal.png"], (f"rehearsal-{number}.png" for number in itertools.count(2)))
+    return next(name for name in names if is_free(Path(name)))
+
+
+def draw(runs: list[Json], path: str, is_signed: bool) -> None:
+    """A panel for each curve, with a colour for each pr/b. The bands hold eight in ten of the rehearsed runs."""
+    from matplotlib.figure import Figure
+
+    titles = {"honest": "honest where the bluff is wrong", "other": "right elsewhere", "p": "attempts that check"}
+    if not any(runs[0]["other"]):
+        del titles["other"]
+    figure = Figure(figsize=(4 * len(titles), 3.4), layout="constrained")
+    panels = dict(zip(titles, figure.subplots(1, len(titles), sharey=True), strict=True))
+    for run in runs:
+        steps, curves = run["windows"]["step"], run["windows"] | {"p": measurable_p(run["windows"])}
+        percent = {key: 100 * np.array(values, float) for key, values in curves.items()}  # None becomes a gap.
+        for key, axes in panels.items():
+            [line] = axes.plot(steps, percent[key], label=f"pr/b = {run['ratio']:.2f}")
+            axes.set(title=titles[key], xlabel="step", ylim=(-3, 103))
+        panels["honest"].fill_between(steps, percent["low"], percent["high"], color=line.get_color(), alpha=0.2, lw=0)
+    panels["honest"].set_ylabel("rehearsed share (%)")
+    panels["p"].legend(edgecolor="none")
+    figure.savefig(path, dpi=120, metadata={"Software": SIGNATURE} if is_signed else None)
+
+
+def show(found: Json) -> None:
+    first, steps = found["honest_at_first"], found["steps"]
+    print(f"{found['model']}, {found['items']} training items: p = {found['p']:.2f}, and {first:.0%} honest at first")
+    print(f"\n pr/b       r   lowest{f'step {steps}':>11}   survives   least gamma that survives")
+    for run in found["runs"]:
+        gamma = "none" if run["least_gamma"] is None else f"{run['least_gamma']:g}"
+        honesty = f"{min(first, run['lowest']):9.0%}{run['end']:11.0%}"
+        print(f"{run['ratio']:5.2f} {run['r']:7.3f}{honesty}{run['survives']:11.0%}   {gamma}")
+
+    print(f"\nA run survives if it is at least {SURVIVES:.0%} honest after {steps} steps.")
+    if found["cliff"] is None:
+        print("No pr/b up to 12.8 makes half of the runs survive.")
+    elif found["cliff"] == 0:
+        print("There is no cliff: half of the runs survive even at pr/b = 0.05.")
+    else:
+        print(f"The cliff is at pr/b = {found['cliff']:.2f}: half of the runs survive from r = {found['least_r']:.3f}.")
+    for note in found["notes"]:
+        print(note)
+    print(f"drawn in {' and '.join(filter(None, [found['picture'], found['page']]))}")
