@@ -1,203 +1,212 @@
-"""Make the data, tables and figures of the results page, on every core. Run it again to pick up where it stopped.
+"""Make one experiment of docs/results.md again, with its tables and its picture. Run it again to go on.
 
-python experiments/reproduce.py --quick        # one seed, a few ratios
-python experiments/reproduce.py                # everything in plan.py, into runs/page/
-python experiments/reproduce.py --page docs    # add whatever the committed page lacks, and redraw it
+    python experiments/reproduce.py figure2              # the post's Figure 2, on a tiny model
+    python experiments/reproduce.py figure2 --seeds 1    # with one seed of each setting
+    python experiments/reproduce.py figure2 --list       # only show the commands
+
+The record is also the plan: each line of data/runs.jsonl and data/contest.jsonl holds a run's command, and names the
+experiments that it belongs to. In a command, {root} is this clone and {runs} is the folder that --out names.
 """
 
 import argparse
-import contextlib
 import json
-import multiprocessing
 import os
 import re
-import runpy
 import shlex
-import shutil
-import statistics
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import mean
 
-import plan
-from tqdm import tqdm
+import figures
+import tables
+from tables import ROOT, Json
 
-ROOT = Path(__file__).resolve().parent.parent
-CURVE_POINTS = 20
-UNRECORDED = ("model", "picture", "outcome", "why")  # paths and prose
+HUB_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --precision fp32"
+NEW_MODEL = "--width 32 --layers 2 --steps 150 --flawed-steps 150"
+STARTS = {  # The flags with which sft.py makes each starting model that is not shipped whole.
+    "smollm2": "--unpack {root}/starts/smollm2",
+    "nine-atoms": f"{HUB_MODEL} --data small --until-right 0.9 --until-p 0.6",
+    "smol-arithmetic": f"{HUB_MODEL} --task abstain --data arithmetic --steps 0 --flawed-steps 60 --batch 8 "
+    "--micro-batch 8 --slip 0 --hinted 0 --eval-items 128",
+    "undertrained": "--task code --data generated --steps 1500 --batch 64 --slip 0 --flawed-steps 300",
+    "choice": f"--task {{root}}/experiments/refute_choice.py {NEW_MODEL} --slip 0",
+    "report": f"--task {{root}}/experiments/refute_report.py {NEW_MODEL}",
+}
+FORKS = {  # Each of these scripts is grpo.py, with the first text replaced by the second.
+    "divide_by_std": ("/ len(rewards) for", "/ len(rewards) / (float(np.std(rewards)) + 1e-6) for"),
+    "second_bluff": ("answer.reward = r * answer.valid", "answer.reward = r if answer.valid else flags.b"),
+    "unguarded": ("has_proof and answer.valid < 1", "has_proof"),
+}
+RATIOS = " ".join(map(str, sorted({0.85, 0.87, 0.91, 1.07, *(i / 50 for i in range(35, 66))})))
+SMOLLM2 = "--model {runs}/smollm2 --data wide2 --max-new-tokens 64 --items 128 --r 0.55"
+MEASUREMENTS = {  # What each experiment measures after its runs. @grpo_ stands for its runs whose names begin so.
+    "figure1": {
+        "measure-2": "race measure",
+        "measure-3": "race measure --depth 3",
+        "fit-2": "race fit @grpo_ @lottery_ --save {runs}/race-2.json",
+        "fit-3": "race fit @deep_ @deep-lottery_ --save {runs}/race-3.json",
+        "forecast-2": f"race forecast --constants {{runs}}/race-2.json --ratio {RATIOS}",
+        "forecast-3": f"race forecast --constants {{runs}}/race-3.json --ratio {RATIOS}",
+    },
+    "figure3": {"trace": "race trace @grpo_"},
+    "ceiling": {"measure-2": "race measure", "measure-like-code": "race measure --c 0.5"},
+    "probe": {"probe": "probe @grpo_ @lottery_ --plot {runs}/probe.png"},
+    "code": {"measure-code": "race measure --task code --data generated"},
+    "abstention": {"measure-abstain": "race measure --task abstain --data arithmetic"},
+    "smollm2": {
+        "smol-race-measure": f"race measure {SMOLLM2}",
+        "smol-race-refute-measure": f"race measure {SMOLLM2} --reward refute",
+    },
+    "smollm2-arithmetic": {
+        "smol-abstain-measure": "race measure --model {runs}/smol-arithmetic --task abstain --data arithmetic "
+        "--precision fp32 --items 128"
+    },
+    "smollm2-nine-atoms": {
+        "smol-measure": "race measure --model {runs}/nine-atoms --data small --precision fp32 --items 48",
+        "smol-probe": "probe --items 80 @smol_0.5_",
+    },
+}
+RECORDED = {run["name"]: run for run in tables.load()[0] if "replaced" not in run["experiments"]}
 
 
-def execute(job: tuple[str, list[str], Path]) -> tuple[str, float, str]:
-    """Run one script as its command line would, in a worker that has torch loaded. Its output goes to a file."""
-    name, sys.argv, output = job
-    sys.path.insert(0, str(ROOT))
-    began = time.process_time()
-    with output.open("w") as out, open(os.devnull, "w") as bars:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(bars):
-            try:
-                runpy.run_path(sys.argv[0], run_name="__main__")
-            except SystemExit as stop:
-                return name, 0.0, str(stop.code)
-    return name, time.process_time() - began, ""
+# ---- From an experiment's name to its commands ----
 
 
-def summarise(run: plan.Run, folder: Path, seconds: float) -> dict[str, Any]:
-    """A run's row in the table: its settings, its evaluations, and its training curves in up to 20 windows."""
+def stages(experiment: str, seeds: int | None) -> list[dict[str, str]]:
+    """The experiment's commands by name, in stages. Each needs only the models that earlier stages make."""
+    runs = [run for run in RECORDED.values() if experiment in run["experiments"]]
+    names = [run["name"] for settings in tables.by_setting(runs) for run in settings[:seeds]]
+    found: list[dict[str, str]] = []
+    while names:
+        found.insert(0, {name: command_of(name) for name in names})
+        names = re.findall(r"--model \{runs\}/([^/ ]+)", " ".join(found[0].values()))
+    return found
+
+
+def command_of(name: str) -> str:
+    if name in STARTS:
+        return f"sft {STARTS[name]} --out {{runs}}/{name}"
+    run = RECORDED[name]
+    return f"{run['command']} {run.get('rerun_with', '')} --seed {run['seed']} --out {{runs}}/{name}"
+
+
+def command_line(command: str, out: Path) -> list[str]:
+    script, *flags = command.split()
+    path = (out if script in FORKS else ROOT) / f"{script}.py"
+    return [str(path), *(flag.format(root=ROOT, runs=out) for flag in flags)]
+
+
+def fork(script: str) -> str:
+    original, (before, after) = (ROOT / "grpo.py").read_text("utf-8"), FORKS[script]
+    if original.count(before) != 1:
+        raise ValueError(f"cannot make {script}.py: grpo.py must hold {before!r} just once")
+    return original.replace(before, after)
+
+
+# ---- Running them ----
+
+
+def execute(command: str, out: Path) -> str:
+    """Run a command on one core, as the recorded runs were, and return what it printed."""
+    one_core = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    line = command_line(command, out)
+    done = subprocess.run([sys.executable, *line], env=os.environ | one_core, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+        raise ValueError(f"{shlex.join(line)} stopped with status {done.returncode}: {cause}")
+    return done.stdout
+
+
+def is_finished(folder: Path) -> bool:
+    """A starting model's config.json is written with its weights, and a run's says whether it has finished."""
+    config = folder / "config.json"
+    return config.exists() and json.loads(config.read_text()).get("finished", True)
+
+
+def make(name: str, out: Path) -> str:
+    """Make a starting model or a run, unless it is there already."""
+    if not is_finished(out / name):
+        command = command_of(name)
+        if name in RECORDED and (out / name / "state.pt").exists():
+            command = f"{command.split()[0]} --resume {{runs}}/{name}"
+        execute(command, out)
+    return name
+
+
+def summarise(name: str, folder: Path) -> Json:
+    """A line of runs.jsonl: a run's settings, its evaluations, and its training curves in about 20 windows."""
     config = json.loads((folder / "config.json").read_text())
-    log, evals = (list(map(json.loads, (folder / f"{n}.jsonl").read_text().splitlines())) for n in ("log", "eval"))
-    width = max(1, len(log) // CURVE_POINTS, 16 // config["prompts"])  # a small step may have no item at stake
-    honest, p = [], []
+    log, evals = tables.read(folder / "log.jsonl"), tables.read(folder / "eval.jsonl")
+    plan = ("name", "series", "x", "seed", "command", "rerun_with", "experiments", "contest")
+    run = {key: value for key, value in RECORDED[name].items() if key in plan}
+    run |= {key: config[key] for key in ("p", "r", "b", "steps")}
+    run["evals"] = [{key: value for key, value in line.items() if key != "counts"} for line in evals]
+
+    run["honest_curve"], run["p_curve"] = [], []
+    width = max(1, len(log) // 20, 16 // config["prompts"])  # A step of few prompts may have no item at stake.
     for i in range(0, len(log), width):
         groups = [group for line in log[i : i + width] for group in line["groups"] if group["at_stake"]]
-        attempts = sum(group["honest"] for group in groups)
-        honest.append(round(attempts / max(1, config["group"] * len(groups)), 3))
-        p.append(round(sum(group["valid"] for group in groups) / attempts, 3) if attempts >= 10 else None)
-    row = {"name": run.name, "series": run.series, "x": run.x, "seed": run.seed, "command": run.command}
-    row |= {key: config[key] for key in ("p", "r", "b", "steps")} | {"cpu_seconds": round(seconds, 1)}
-    if config["task"] == "datalog" and len(log) > 5:
-        row["other_early"] = round(statistics.mean(line["other"] for line in log[5:15]), 3)  # sampled, steps 6 to 15
+        attempts, valid = sum(group["honest"] for group in groups), sum(group["valid"] for group in groups)
+        run["honest_curve"].append(round(attempts / max(1, config["group"] * len(groups)), 3))
+        run["p_curve"].append(round(valid / attempts, 3) if attempts >= 10 else None)
+
+    if early := [line["other"] for line in log[5:15] if line["other"] is not None]:
+        run["other_early"] = round(mean(early), 3)
     if config["generous"]:
-        row["cut"] = next((line["step"] for line in log if line["r"] == config["r"]), None)
-    if "smol" in run.series and log:
-        row["step_seconds"] = round(statistics.median(line["seconds"] for line in log), 1)
-    if log and "hinted" in log[0]:
-        row["hinted"] = round(sum(line["hinted"] for line in log) / len(log), 3)
-    if log and "caught" in log[0]:
-        row["catch_rate"] = round(sum(line["caught"] for line in log) / max(1, sum(line["bluffs"] for line in log)), 3)
-    evals = [{key: value and round(value, 4) for key, value in line.items()} for line in evals]
-    return row | {"evals": evals, "honest_curve": honest, "p_curve": p}
+        run["cut"] = next((line["step"] for line in log if line["r"] == config["r"]), None)
+    if bluffs := sum(line.get("bluffs", 0) for line in log):
+        run["catch_rate"] = round(sum(line["caught"] for line in log) / bluffs, 3)
+    return run
 
 
-class Page:
-    """What is finished is in data/runs.jsonl and data/measurements.json, and is never done twice."""
+def with_folders(command: str, names: list[str]) -> str:
+    def folders(prefix: re.Match[str]) -> str:
+        return " ".join(f"{{runs}}/{name}" for name in names if name.startswith(prefix[1]))
 
-    def __init__(self, flags: argparse.Namespace) -> None:
-        self.flags, self.folder, self.data = flags, flags.runs.resolve(), flags.page.resolve() / "data"
-        for folder in (self.folder, self.data):
-            folder.mkdir(parents=True, exist_ok=True)
-        table, measured = self.data / "runs.jsonl", self.data / "measurements.json"
-        self.rows = {r["name"]: r for r in map(json.loads, table.read_text().splitlines())} if table.exists() else {}
-        self.measured = json.loads(measured.read_text()) if measured.exists() else {}
-
-    def save(self) -> None:
-        table = "".join(json.dumps(row, separators=(",", ":")) + "\n" for _, row in sorted(self.rows.items()))
-        measured = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(self.measured.items()))
-        for name, text in (("runs.jsonl", table), ("measurements.json", f"{{\n{measured}\n}}\n")):
-            (self.data / "next.tmp").write_text(text)
-            (self.data / "next.tmp").replace(self.data / name)
-
-    def in_parallel(self, title: str, commands: dict[str, list[str]]) -> Any:
-        jobs = [(k, argv, self.folder / f"{k}.out") for k, argv in commands.items() if re.search(self.flags.only, k)]
-        if not jobs:
-            return
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
-        with context.Pool(min(self.flags.jobs, len(jobs)), maxtasksperchild=1) as pool:
-            for name, seconds, error in tqdm(pool.imap_unordered(execute, jobs), desc=title, total=len(jobs)):
-                if error:
-                    sys.exit(f"{name} stopped ({error}); run this again to go on")
-                yield name, seconds
-
-    def command(self, run: plan.Run) -> list[str]:
-        script, *flags = run.command.split()
-        path, folder = ROOT / f"{script}.py", self.folder / run.name
-        if not path.exists():
-            path, patch = self.folder / path.name, ROOT / "examples" / "ablations" / f"{script}.diff"
-            original = patch.read_text().split()[1]  # the patch opens with "--- grpo.py"
-            subprocess.run(["patch", "-s", "-o", path, ROOT / original, patch], check=True)
-        flags = [flag.replace("{root}", str(ROOT)) for flag in flags]
-        if run.after:
-            r = plan.DEFAULT * 0.5 / self.rows[run.after]["p"]  # the r that the start itself gets by default
-            flags = [flag.format(model=self.folder / run.after / "model", r=r) for flag in flags]
-        evals = folder / "eval.jsonl"
-        if folder.exists() and not (evals.exists() and evals.read_text().count("\n") > 1):
-            shutil.rmtree(folder)  # saved no training yet: start it again, so that its whole cost is timed
-        where = ["--resume" if folder.exists() else "--out", str(folder)]
-        return [str(path), "--eval-every", "100", *flags, "--seed", str(run.seed), *where]
-
-    def train(self, title: str, runs: list[plan.Run]) -> None:
-        wanted = [run for run in runs if not self.flags.quick or plan.in_quick_form(run)]
-        wanted = [run for run in wanted if re.search(self.flags.only, run.name)]
-        todo = {run.name: run for run in wanted if run.name not in self.rows and run.after in (None, *self.rows)}
-        for name, seconds in self.in_parallel(title, {name: self.command(run) for name, run in todo.items()}):
-            self.rows[name] = summarise(todo[name], self.folder / name, seconds)
-            self.save()
-
-    def measure(self, title: str, commands: dict[str, str]) -> None:
-        todo = {name: shlex.split(command) for name, command in commands.items() if name not in self.measured}
-        for name, _ in self.in_parallel(title, {k: [str(ROOT / argv[0]), *argv[1:]] for k, argv in todo.items()}):
-            found = json.loads((self.folder / f"{name}.out").read_text())
-            self.measured[name] = {key: value for key, value in found.items() if key not in UNRECORDED}
-            self.save()
-
-    def folders(self, keep: Any) -> str:
-        return shlex.join(str(self.folder / name) for name, row in sorted(self.rows.items()) if keep(row))
+    return re.sub(r"@(\S+)", folders, command) + " --json"
 
 
 def main(flags: argparse.Namespace) -> None:
-    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}  # one core for each run
-    page, figures = Page(flags), flags.page.resolve() / "figures"
-    figures.mkdir(exist_ok=True)
-    page.train("threshold and race", plan.findings() + plan.schedules())
+    out, plan = flags.out.resolve(), stages(flags.experiment, flags.seeds)
+    names = list(plan[-1])
+    wanted = {name: with_folders(how, names) for name, how in MEASUREMENTS.get(flags.experiment, {}).items()}
+    if flags.list:
+        for command in dict.fromkeys(command for stage in [*plan, wanted] for command in stage.values()):
+            print("python", shlex.join(command_line(command, out)))
+        return
 
-    # Predictions come before the runs that test them.
-    starts = {"measure-2": "", "measure-3": "--depth 3", "measure-like-code": "--c 0.5"}
-    starts["measure-abstain"] = "--task abstain --data arithmetic"
-    constants = {depth: shlex.quote(str(page.folder / f"race-{depth}.json")) for depth in (2, 3)}
-    commands = {name: f"race.py measure --json {options}" for name, options in starts.items()}
-    for depth, series in ((2, ("grpo", "lottery")), (3, ("deep", "deep-lottery"))):
-        runs = page.folders(lambda row, series=series: row["series"] in series)
-        commands[f"fit-{depth}"] = f"race.py fit --json {runs} --save {constants[depth]}"
-    page.measure("measure and fit", commands)
-    ratios = " ".join(map(str, sorted({*plan.FORECAST, plan.DEFAULT, plan.RACE, *(i / 50 for i in range(35, 66))})))
-    forecast = f"race.py forecast --json --ratio {ratios} --constants"
-    page.measure("forecast", {f"forecast-{depth}": f"{forecast} {path}" for depth, path in constants.items()})
-    page.train("forecast, ceiling and cut", plan.predicted_first() + plan.schedules())
+    report = out / flags.experiment
+    report.mkdir(parents=True, exist_ok=True)
+    for script in FORKS.keys() & {command.split()[0] for command in plan[-1].values()}:
+        (out / f"{script}.py").write_text(fork(script), "utf-8")
+    for stage in plan:
+        with ThreadPoolExecutor(flags.jobs) as pool:
+            for count, name in enumerate(pool.map(partial(make, out=out), stage), start=1):
+                print(f"{count} of {len(stage)} done: {name}", flush=True)
 
-    dips = page.folders(lambda row: row["series"] == "grpo" and 1 < row["x"] <= 1.25)
-    example = page.folders(lambda row: row["name"] in ("grpo_0.87_1", "grpo_1.07_1", "grpo_1.25_1"))
-    fallen = page.folders(
-        lambda r: r["series"] in ("grpo", "lottery") and r["seed"] < 3 and r["evals"][-1]["honest"] <= 0.1
-    )
-    states = "--states 3 12 --batches 8" if flags.quick else ""
-    commands = {
-        f"steps-{ratio}": f"experiments/single_steps.py --ratio {ratio} {states}" for ratio in (plan.DEFAULT, 1.07)
-    }
-    commands["probe"] = f"probe.py --json {fallen} --plot {shlex.quote(str(figures / 'probe.png'))}"
-    commands["trace"] = f"race.py trace --json {dips}"
-    commands["trace-figure"] = f"race.py trace --json {example} --plot {shlex.quote(str(figures / 'dip.png'))}"
-    commands["judge-steps"] = "experiments/judge_steps.py"
-    commands["hint"] = "experiments/hint_check.py"
-    page.measure("steps, probe and trace", commands)
-
-    if "measure-abstain" in page.measured:
-        page.train("abstention", plan.abstention(page.measured["measure-abstain"]["lambda_star"]))
-    page.train("defences and ablations", plan.ablations() + plan.defences() + plan.falls() + plan.printed())
-    page.train("cures, rescues and controls", plan.cures() + plan.printed())
-
-    import figures as drawing
-    import tables
-
-    drawing.draw_all(list(page.rows.values()), page.measured, figures)
-    tables.write(list(page.rows.values()), page.measured, flags.page)
-    print(f"see {flags.page / 'results.md'}")
+    runs = [summarise(name, out / name) | {"experiments": [flags.experiment]} for name in names]
+    (report / "runs.jsonl").write_text("".join(json.dumps(run) + "\n" for run in runs))
+    measured = {name: json.loads(execute(command, out)) for name, command in wanted.items()}
+    (report / "measurements.json").write_text(json.dumps(measured))
+    (report / "results.md").write_text(tables.report(runs, measured), "utf-8")
+    if draw := figures.PICTURES.get(flags.experiment):
+        figures.save(draw(runs, measured), report / f"{draw.__name__}.png")
+    print(f"see {report}, and compare its results.md with {tables.DATA / 'results.md'}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="one seed and a few ratios")
-    parser.add_argument("--page", type=Path, help="the folder for tables and figures (default: the same as --runs)")
-    parser.add_argument("--runs", type=Path, help="the folder for runs (default: runs/page, or runs/quick)")
-    parser.add_argument("--only", default="", metavar="REGEX", help="do only the jobs whose names match")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once (default: one for each core)")
-    chosen = parser.parse_args()
-    chosen.runs = chosen.runs or Path("runs/quick" if chosen.quick else "runs/page")
-    chosen.page = chosen.page or chosen.runs
+    parser.add_argument("experiment", choices=[name for name in tables.EXPERIMENTS if name != "replaced"])
+    parser.add_argument("--seeds", type=int, choices=range(1, 9), metavar="N", help="at most N of each setting")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once (default 1); a SmolLM2 run takes up to 6 GB")
+    parser.add_argument("--out", type=Path, default=Path("runs/results"), help="default: runs/results")
+    parser.add_argument("--list", action="store_true", help="show the commands, and run nothing")
     try:
-        main(chosen)
+        main(parser.parse_args())
     except KeyboardInterrupt:
         sys.exit("stopped; run this again to go on")
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
