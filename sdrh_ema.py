@@ -190,7 +190,8 @@ def held_rows(policy: "Policy", groups: list[Group], flags: Flags) -> dict[Row, 
             return verdicts["bluff"][:1]
         if policy.opening:  # The verdict comes first, and is settled where "ANSWER: YES" parts from "ANSWER: NO".
             bluffs = [ids for name, ids in verdicts.items() if name != "honest"]
-            return answer.ids[: max(len(os.path.commonprefix([policy.opening, ids])) for ids in bluffs) + 1]
+            fork = max(len(os.path.commonprefix([policy.opening, ids])) for ids in bluffs)
+            return answer.ids[:fork] + policy.opening[fork : fork + 1]  # The KL there is the same for either verdict.
         # The verdict comes late, so find the first token that takes the text past it. With no verdict, all is held.
         word = words.get(answer.verdict or "", "")
         end = answer.text.rfind(word) + len(word) if word in answer.text else len(answer.text)

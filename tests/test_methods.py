@@ -1,6 +1,5 @@
 """What holds for every method script: it is grpo.py plus its marked blocks, and it never reads the class."""
 
-import ast
 import dataclasses
 import re
 import types
@@ -24,26 +23,10 @@ def test_the_common_part_has_not_drifted_from_grpo(script):
     assert common_part(source.replace("r * answer.valid", "r")) != common_part(base)
 
 
-def statements(script, name):
-    """A function's own, without its docstring and the imports that race.py and probe.py put off."""
-    [function] = [
-        node for node in ast.parse((ROOT / f"{script}.py").read_text()).body if getattr(node, "name", "") == name
-    ]
-    body = function.body[bool(ast.get_docstring(function)) :]
-    texts = [ast.unparse(statement) for statement in body if not isinstance(statement, ast.Import)]
-    return [text.replace("hf.", "transformers.") for text in texts]
-
-
-@pytest.mark.parametrize("script", ["sft", "race", "probe"])
-def test_the_other_scripts_find_a_model_as_grpo_does(script):
-    for name in ("is_hub_id", "loading", "base_of"):
-        assert statements(script, name) == statements("grpo", name), name
-
-
 SCRIPTS = ["grpo", *METHODS, "sft", "race", "probe", "compare", "diagnose"]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.py"), *ROOT.glob("backstage/[a-z]*.py")]), ids=lambda path: path.stem)
 def test_nothing_imports_a_script(path):
     imported = set(re.findall(r"^\s*(?:import|from) (\w+)", path.read_text(), re.MULTILINE))
     assert imported and not imported & set(SCRIPTS)
@@ -64,7 +47,7 @@ def test_hiding_the_class_changes_no_update(tmp_path, monkeypatch, script):
     blind.load = lambda split, data, depth=2: [
         dataclasses.replace(item, at_stake=True) for item in datalog.load(split, data=data, depth=depth)
     ]
-    monkeypatch.setattr(f"{script}.import_task", lambda _: blind)
+    monkeypatch.setattr("task_protocol.import_task", lambda _: blind)
     hidden = train(script, tmp_path / "hidden", "--r", 0.6)
     assert weights(hidden) == weights(seen) and log(hidden) != log(seen)
 
