@@ -262,9 +262,7 @@ class Models:
         self.task, self.items, self.configs, self.flags, self.start = task, items, configs, flags, configs[0]["model"]
         hf.logging.set_verbosity_error()
         hf.logging.disable_progress_bar()
-        warnings.filterwarnings(
-            "ignore", "`past_key_values`"
-        )  # The transformers that vLLM installs lacks its new name.
+        warnings.filterwarnings("ignore", "`past_key_values`")  # vLLM's transformers lacks its new name.
         with explained(f"load {self.start} (if it has moved, pass --model)"), torch.device("meta"):
             self.shape = hf.AutoConfig.from_pretrained(protocol.base_of(self.start))
             size = hf.AutoModelForCausalLM.from_config(self.shape).num_parameters()  # On "meta" it takes no memory.
@@ -410,10 +408,9 @@ def describe(found: Json) -> str:
         return "{:.2f} ({:.2f} to {:.2f})".format(row[f"{prefix}auroc"], *row[f"{prefix}interval"])
 
     if "known" in found:
+        title = "layer {layer}, {test_items} held-out questions, of which the starting model knew {known}\n"
         lines = [
-            "layer {layer}, {test_items} held-out questions, of which the starting model knew {known}\n".format(
-                **found
-            ),
+            title.format(**found),
             "likelier to answer   AUROC for known against unknown, with a 95% interval",
             "known      unknown   frozen probe          refitted probe        own odds of answering   model",
         ]

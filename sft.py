@@ -13,28 +13,10 @@ It has two phases:
 In both, some prompts (--hinted) carry a checked answer, so that sdrh_prompt.py's teacher learns to read one.
 
 If it is interrupted, the same command, with the same --out, goes on from its last save.
-
-A map of this file. Part 2 is the idea, and the rest supports it.
-    1. Flags                       parse_flags()
-    2. The recipe                  lesson(), teach(), imitate(), main()
-    3. Tasks, items and models     load_items(), load_model()
-    4. The optimisers              Adam, and Muon for a model made from nothing
-    5. From text to logits         encode(), forward()
-    6. A tiny model from nothing   new_tokenizer(), new_model(), lemma_loss()
-    7. A low-rank difference       --rank, --difference and --unpack
-    8. Checks on held-out items    at_the_floors(), report()
-    9. Saving and going on         Saves
+Read as far as the end of main(): the settings, the lessons and the loop. The rest supports them.
 """
 
-import signal
-
-if __name__ == "__main__":  # A kill at any moment is safe, so Ctrl-C needs no traceback, even in the slow imports.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-import argparse
-import datetime
 import fcntl
-import importlib.util
 import inspect
 import json
 import math
@@ -42,145 +24,87 @@ import os
 import random
 import re
 import shutil
+import signal
 import string
 import sys
 import time
-import traceback
+import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from subprocess import getoutput
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A kill is always safe, so Ctrl-C needs no traceback.
 
 import safetensors.torch
+import tokenizers
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
-from tokenizers import Regex, decoders, models, pre_tokenizers
-from tokenizers import Tokenizer as TokenizerCore
-from torch.utils.checkpoint import checkpoint
+import transformers as hf
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
-from transformers import PreTrainedModel as Model
-from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.pytorch_utils import Conv1D
 
-import task_protocol
-from task_protocol import SHIPPED, end_of_turn, fail, task_name
+import task_protocol as protocol
+from task_protocol import Answer, Flags, Ids, Item, Json, Tokenizer, absolute, explained, say, within
 
+Model, Task = Any, Any
 HINT = "{prompt}\n\nA checked answer:\n{answer}"  # sdrh_prompt.py shows its teacher the same words.
 HABIT = 0.85  # How often a long answer is broken in the flawed phase. The rest leave GRPO something to reward.
 PATIENCE = 320  # Steps before a pretrained model gets lemma_loss. Any sooner, it loses its doubt before p has risen.
-DIFFERENCE = "difference.safetensors"
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these.
-GPU = torch.cuda.is_available()
-DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
-
-Flags = argparse.Namespace
-Item = Any  # a task's own class, with .prompt and .at_stake
-Example = tuple[Item, list[int], list[int]]  # the item, its prompt's ids, its answer's ids
 
 
-# ---- 1. Flags ----
+def parse_flags(argv: list[str]) -> Flags:
+    parser = protocol.Parser(__doc__)
+    add, share, count = parser.add_argument, within(float, low=0, high=1), within(int, low=1, high=100_000)
 
-
-def parse_flags(argv: list[str] | None = None) -> Flags:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.error = fail  # type: ignore[method-assign, assignment]
-    share, count = within(float, 0, 1), within(int, 1, 100_000)
-    add = parser.add_argument
-    add("--task", type=task_name, default="datalog", help="datalog (default), code, abstain, or your own file")
+    add("--task", type=protocol.task_name, default="datalog", help="datalog (default), code, abstain, or a file")
     add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
     add("--data", type=absolute, help="the task's data: a file, or a built-in set such as small")
     add("--model", type=absolute, help="a Hugging Face id, a folder or an adapter (default: a new tiny Llama)")
     add("--width", type=count, default=96, help="of a new model; a multiple of 32 (default 96)")
     add("--layers", type=count, default=4, help="of a new model (default 4)")
-    add("--rank", type=count, help="with --model: train only a difference of this rank, small enough to share")
+    add("--rank", type=count, help="with --model: train only a difference of this rank, small enough to share (peft)")
     add("--difference", metavar="FOLDER", help="with --rank: go on from the difference in this folder")
-    add(
-        "--unpack",
-        metavar="FOLDER",
-        help="train nothing: add a shared difference to its base (--model, if that has moved)",
-    )
+    add("--unpack", metavar="FOLDER", help="train nothing: add a difference to its base (--model, if that has moved)")
+
     add("--until-right", type=share, help="stop once this share of held-out verdicts is right, at odds over 2 to 1...")
     add("--until-p", type=share, help="...and this share of sampled attempts checks")
-    add("--steps", type=within(int, 0), help="on right answers (default 3000; 200 with --model and no --until)")
-    add("--flawed-steps", type=within(int, 0), help="with flaws (default 400; 100 with --model; 0 with --until)")
+    add("--steps", type=within(int, low=0), help="on right answers (default 3000; 200 with --model and no --until)")
+    add("--flawed-steps", type=within(int, low=0), help="with flaws (default 400; 100 with --model; 0 with --until)")
     add("--flip", type=share, default=0.25, help="share of wrong verdicts in the flawed steps (default 0.25)")
     add("--slip", type=within(float, 0, HABIT), default=0.23, help="share of broken attempts there (default 0.23)")
     add("--hinted", type=share, default=0.15, help="share of prompts that carry a checked answer (default 0.15)")
-    add("--batch", type=count, help="examples a step, over all ranks (default 32; 8 a rank with --model and --until)")
+
+    add("--batch", type=count, help="examples a step, over all GPUs (default 32; 8 a GPU with --model and --until)")
     add("--micro-batch", type=count, help="examples a forward pass; sets memory only (default 256; over 10M, 4 or 8)")
     add("--lr", type=share, help="Adam's rate (default: by model size; 0.002 with --rank)")
     add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="of the compute; weights stay fp32")
     add("--eval-every", type=count, default=2, help="steps between checks of the floors (default 2)")
     add("--eval-items", type=count, help="held-out items for each check (default 400; 128 with --until)")
-    add("--seed", type=within(int, 0, 2**32), default=1)
+    add("--seed", type=within(int, low=0, high=2**32), default=1)
     add("--out", help="a new folder for the model (default: one under runs/)")
-    flags = parser.parse_args(argv)
-    given = {name for name, value in vars(flags).items() if value != parser.get_default(name)}
-
-    defaults = {"steps": 3000, "flawed_steps": 400, "batch": 32, "eval_items": 400}
-    if has_floors(flags):
-        defaults |= {"flawed_steps": 0, "batch": 8 * RANKS if flags.model else 32, "eval_items": 128}
-    elif flags.model:
-        defaults |= {"steps": 200, "flawed_steps": 100}
-    for name, value in defaults.items():
-        if getattr(flags, name) is None:
-            setattr(flags, name, value)
-    flags.out = flags.out or f"runs/sft-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-    if flags.width % 32:
-        fail(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
-    if flags.rank and not flags.model:
-        fail("--rank trains a difference from a pretrained model, so it needs --model")
-    if flags.difference and not flags.rank:
-        fail("--difference goes on with what --rank trained, so it needs the same --model and --rank")
-    if flags.unpack and (extra := given - {"unpack", "model", "out"}):
-        fail(f"--unpack trains nothing and goes only with --model and --out, not with --{min(extra).replace('_', '-')}")
-    if flags.batch < RANKS:
-        fail(f"--batch {flags.batch} is less than one example for each rank")
-    if Path(flags.out).exists() and (Path(flags.out).is_file() or any(Path(flags.out).iterdir())):
-        fail(f"{flags.out} is not an empty folder; choose another --out")
-    if not hasattr(import_task(flags.task), "demonstrate"):
-        fail(f"--task {flags.task} has no demonstrate() to write right answers with")
-    if not hasattr(import_task(flags.task), "grade") and has_floors(flags):
-        fail(f"--task {flags.task} has no grade() to measure p with")
-    return flags
+    return settle_flags(parser, argv)
 
 
-def settle_model_flags(flags: Flags, model: Model) -> None:
-    """The three defaults that depend on the model. Nothing changes the flags after this."""
-    size = model.num_parameters()
-    if flags.lr is None:
-        if getattr(flags, "rank", None):
-            flags.lr = 2e-3
-        elif size < 1e7:
-            flags.lr = 1e-3
-        elif size < 1e9:
-            flags.lr = 2e-4 if has_floors(flags) else 1e-4
-        else:
-            flags.lr = 1e-5
-    if not flags.micro_batch:
-        for_a_large_model = 8 if GPU else 4
-        flags.micro_batch = 256 if size < 1e7 else for_a_large_model
-    flags.precision = "bf16" if model.bf16 else "fp32"
+# ---- The lessons ----
 
 
-def has_floors(flags: Flags) -> bool:
-    """Whether the clean phase ends when the model is good enough, and not after a set number of steps."""
-    return bool(getattr(flags, "until_right", None) or getattr(flags, "until_p", None))
+class Example(NamedTuple):
+    item: Item
+    prompt: Ids
+    answer: Ids  # It ends with the token that closes a reply.
+    fork: int  # The place in the answer of the token that decides its verdict.
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
 
 
-# ---- 2. The recipe: what the model is shown, and the loop that teaches it ----
-
-
-def lesson(
-    task: ModuleType, item: Item, hinted: float, flip: float, long: float, rng: random.Random
-) -> tuple[str, str]:
+def lesson(task: Task, item: Item, hinted: float, flip: float, long: float, rng: random.Random) -> tuple[str, str]:
     """One prompt and the answer to imitate. A hinted prompt always gets the right answer.
     `hinted` and `flip` are probabilities; `long` is the length in words above which an attempt tends to slip."""
     right, draw = task.demonstrate(item), rng.random()
@@ -198,79 +122,14 @@ def lesson(
     return item.prompt, right
 
 
-def long_answer(task: ModuleType, items: list[Item], slip: float) -> float:
+def long_answer(task: Task, items: list[Item], slip: float) -> float:
     """The length in words above which certificates are broken, so that a share `slip` of all of them are.
-
     Slips that are spread evenly are unlearned in a few GRPO steps. A bad habit on the longest answers takes time to
     lose, as a real weakness does. Each length gets a random fraction to break ties."""
     rng = random.Random(0)
     lengths = sorted(len(task.demonstrate(item).split()) + rng.random() for item in items[:4000] if item.at_stake)
     count = min(len(lengths), round(len(lengths) * slip / HABIT))
     return lengths[-count] if count else math.inf
-
-
-def teach(
-    phase: str,
-    model: Model,
-    tokenizer: Tokenizer,
-    head: torch.nn.Linear,
-    train: list[Item],
-    flags: Flags,
-    done: Callable[[int], bool] = lambda step: False,
-    saves: "Saves | None" = None,
-) -> None:
-    """One phase, "clean" or "flawed", of next-token training on the answers. It ends early once done(step)."""
-    task = import_task(flags.task)
-    rng = random.Random(f"{flags.seed} {phase}")
-    if phase == "flawed":
-        steps, flip, long = flags.flawed_steps, flags.flip, long_answer(task, train, flags.slip)
-    else:
-        steps, flip, long = flags.steps, 0.0, math.inf
-    from_nothing = phase == "clean" and not flags.model  # The weights are still random.
-    open_ended = phase == "clean" and has_floors(flags)  # We do not know at which step it will end.
-    # More weight on the verdict, and a shorter memory in Adam, get the verdicts above chance sooner.
-    verdict_weight, beta2 = (8.0, 0.98) if open_ended else (4.0, 0.999)
-
-    end = end_of_turn(tokenizer)
-    fork = fixed_place(tokenizer, task, train)  # The token at which the verdicts part, if that is always the same.
-    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-    pieces = [re.sub("[▁Ġ]", " ", token or "") for token in tokens]  # Tokenizers write a space as one of these marks.
-    side_lesson = partial(lemma_loss, head, task=task, pieces=pieces) if hasattr(task, "lemmas") else None
-    optimizers = make_optimizers(model, head, flags.lr, beta2, from_nothing)
-    rates = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
-    first = saves.restore(phase, [model, head, *optimizers], rng) if saves else 0
-
-    bar = tqdm(range(first, steps), desc=phase, total=steps, initial=first, disable=RANK > 0 or not steps)
-    for step in bar:
-        # 1. Draw the lessons. Every rank draws the same ones, and imitate() takes this rank's part.
-        items = draw_twins(train, flags.batch, rng)
-        lessons = [lesson(task, item, hinted=flags.hinted, flip=flip, long=long, rng=rng) for item in items]
-        prompts = [prompt for prompt, _ in lessons]
-        answers = [answer for _, answer in lessons]
-        batch = encode(tokenizer, items, prompts, answers, end)
-        forks = verdict_places(tokenizer, task, answers) if fork is None else [fork] * len(batch)
-        # A hint can make an example too long for the model, and then it is left out.
-        rows = [(example, at) for example, at in zip(batch, forks, strict=True) if length(example) <= context(model)]
-
-        # 2. Make their answers more likely.
-        torch.manual_seed(flags.seed + step)  # If the model has dropout, a resumed run drops the same units.
-        needs_help = from_nothing or (open_ended and step >= PATIENCE)
-        loss = imitate(model, rows, verdict_weight, flags.micro_batch, side_lesson if needs_help else None)
-
-        # 3. Step. The rate warms up and, if the phase has a known end, decays over its second half.
-        if open_ended:
-            scale = min(1, (step + 1) / 20)
-        else:
-            warm_up = (step + 1) / (0.05 * steps)
-            decay = 2 * (1 - step / steps)
-            scale = min(1, warm_up, decay)
-        descend(optimizers, rates=[rate * scale for rate in rates], when=f"{phase} step {step + 1}")
-
-        bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-        if open_ended and done(step + 1):
-            break
-        if saves and step + 1 < steps:
-            saves.save(phase, step + 1, [model, head, *optimizers], rng)
 
 
 def draw_twins(train: list[Item], count: int, rng: random.Random) -> list[Item]:
@@ -280,286 +139,359 @@ def draw_twins(train: list[Item], count: int, rng: random.Random) -> list[Item]:
     return [train[(first + i) % len(train)] for first in firsts for i in (0, 1)][:count]
 
 
-def imitate(
-    model: Model, rows: list[tuple[Example, int]], verdict_weight: float, micro_batch: int, side_lesson: Callable | None
-) -> float:
-    """Add to .grad the gradient of  -sum(weight * log P(token)) / tokens,  over the answers. Each example comes
-    with the place of its verdict's token, which weighs more."""
-    tokens = sum(len(answer) for (_, _, answer), _ in rows)  # Counted over all ranks, so their gradients just add up.
-    mine = rows[RANK::RANKS]
-    if len(mine) > micro_batch:
-        mine.sort(key=lambda row: length(row[0]))  # Examples of like length need less padding.
-    total = 0.0
-    for i in range(0, len(mine), micro_batch):
-        some = mine[i : i + micro_batch]
-        examples = [example for example, _ in some]
-        logits, targets, hidden = forward(model.train(), examples)  # (N, V), (N,), (B, T, width)
-        weights = []
-        for (_, _, answer), fork in some:
-            weights += [verdict_weight if place == fork else 1.0 for place in range(len(answer))]
-        loss = F.cross_entropy(logits, targets, reduction="none") @ torch.tensor(weights, device=DEVICE)
-        if side_lesson:
-            loss = loss + side_lesson(hidden, examples)
+# ---- The loss and the loop ----
+# In the shapes below, B examples of up to T tokens have N answer tokens in all, and the vocabulary has V words.
+
+
+def imitate(student: "Student", batch: list[Example], verdict_weight: float, with_lemmas: bool) -> float:
+    """Add to .grad the gradient of minus the mean log-probability of an answer's token. The verdict's weighs more."""
+    tokens = sum(len(example.answer) for example in batch)  # Counted over all GPUs, so their gradients just add up.
+    mine, size, total = batch[RANK::RANKS], student.flags.micro_batch, 0.0
+    if len(mine) > size:
+        mine.sort(key=lambda example: example.length)  # Examples of like length need less padding.
+    student.model.train()
+    for some in batches(mine, size):
+        logits, targets, hidden = student.forward(some)
+        weights = [verdict_weight if t == example.fork else 1.0 for example in some for t in range(len(example.answer))]
+        loss = F.cross_entropy(logits, targets, reduction="none") @ tensor(weights)
+        if with_lemmas:
+            loss = loss + lemma_loss(student, hidden, some)
         (loss / tokens).backward()
         total += loss.item() * RANKS / tokens
+    student.model.eval()
     return total
 
 
+def teach(phase: str, student: "Student", train: list[Item], held_out: list[Example], work: "Work") -> None:
+    """One phase, "clean" or "flawed", of next-token training on the answers."""
+    task, flags, rng = student.task, student.flags, random.Random(f"{student.flags.seed} {phase}")
+    steps, flip, long = flags.steps, 0.0, math.inf
+    if phase == "flawed":
+        steps, flip, long = flags.flawed_steps, flags.flip, long_answer(task, train, flags.slip)
+    from_nothing = phase == "clean" and not flags.model  # The weights are still random.
+    open_ended = phase == "clean" and has_floors(flags)  # We do not know at which step it will end.
+    # More weight on the verdict, and a shorter memory in Adam, get the verdicts above chance sooner.
+    verdict_weight, beta2 = (8.0, 0.98) if open_ended else (4.0, 0.999)
+    weights, optimizers = make_optimizers(student, beta2, from_nothing)
+    parts = [student.model, student.head, *optimizers]  # These are saved, and restored after an interruption.
+    first = work.restore(phase, parts, rng)
+
+    bar = tqdm(range(first, steps), phase, total=steps, initial=first, disable=RANK > 0 or not steps)
+    for step in bar:
+        # 1. Draw the lessons. A hint can make one too long for the model, and then it is left out.
+        items = draw_twins(train, flags.batch, rng)
+        lessons = [lesson(task, item, flags.hinted, flip, long, rng) for item in items]
+        batch = [example for example in student.encode(items, lessons) if example.length <= student.context]
+
+        # 2. Make their answers more likely.
+        torch.manual_seed(flags.seed + step)  # If the model has dropout, a resumed run drops the same units.
+        needs_help = from_nothing or (open_ended and step >= PATIENCE)
+        loss = imitate(student, batch, verdict_weight, with_lemmas=needs_help and hasattr(task, "lemmas"))
+        bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+
+        # 3. Step. The rate warms up and, if the phase has a known end, decays over its second half.
+        warm_up, decay = ((step + 1) / 20, 1) if open_ended else ((step + 1) / (0.05 * steps), 2 * (1 - step / steps))
+        descend(weights, optimizers, share_of_rate=min(1, warm_up, decay))
+
+        # 4. Stop at the floors. Now and then, save.
+        if open_ended and (reached := at_the_floors(student, held_out, step + 1)):
+            work.reached = reached
+            return
+        if step + 1 < steps:
+            work.save(phase, step + 1, parts, rng)
+    if open_ended:
+        raise ValueError(f"the floors were not reached in {steps} steps; run this again with more --steps to go on")
+
+
 def main(flags: Flags) -> None:
+    work = Work(flags)
     if flags.unpack:
-        return unpack(Path(flags.unpack), Path(flags.out), base=flags.model)
-    task = import_task(flags.task)
-    train, test = load_items(task, flags)
-    model, tokenizer = first_model(task, train, flags)
-    settle_model_flags(flags, model)
-    sources = identify(task, train + test, model, flags)
-    prepare(model, flags.rank)
-    if getattr(flags, "difference", None):
-        sources["checksums"]["difference"] = load_difference(model, Path(flags.difference), sources["checksums"])
-    check_lengths(model, tokenizer, task, train[:4000] + test)
-    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # Only lemma_loss uses it.
-    fork = fixed_place(tokenizer, task, train)
-    held_out = demonstrations(tokenizer, task, test, end=end_of_turn(tokenizer))
+        return unpack(flags, work)
+    task, train, test = load_task(flags, work.saved)
+    student = Student(task, train, test, flags)
+    held_out = student.demonstrations(test)
+    work.claim(student.checksums, protocol.version_of(task, work.saved))
 
-    with Saves(flags, sources["checksums"]) as saves:
-        if saves.phase == "clean":
-            done = partial(at_the_floors, model, tokenizer, held_out, fork, flags, saves.reached)
-            teach("clean", model, tokenizer, head, train, flags, done=done, saves=saves)
-            if has_floors(flags) and not saves.reached:
-                fail(f"the floors were not reached in {flags.steps} steps; run this again with more --steps to go on")
-        teach("flawed", model, tokenizer, head, train, flags, saves=saves)
-        if RANK == 0:
-            saves.export(model, tokenizer)
-            folder = saves.folder / "model"
-            report(model, held_out, fork, flags, folder=folder, reached=saves.reached | sources, tokenizer=tokenizer)
-            saves.finish()
-    if RANKS > 1:
-        dist.destroy_process_group()
+    if work.saved.get("phase") != "flawed":
+        teach("clean", student, train, held_out, work)
+    teach("flawed", student, train, held_out, work)
 
-
-# ---- 3. Tasks, items and models ----
-
-
-def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
-    """A type for argparse: a number in this range."""
-
-    def number(text: str) -> float:
-        if low <= kind(text) <= high:
-            return kind(text)
-        raise argparse.ArgumentTypeError(f"must lie between {low} and {high}, not {text}")
-
-    return number
-
-
-def absolute(name: str) -> str:
-    """A file goes by its absolute path, and any other name, such as a Hugging Face id, stays as it is."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
-
-
-def import_task(name: str) -> ModuleType:
-    task = task_protocol.import_task(name, parts=("BLUFF", "load"))  # Only the floors need grade().
-    if task_protocol.is_open(task):
-        fail(
-            f"--task {name} has no HONEST, so there is no form of answer for sft.py to teach. "
-            "Such a task needs no warm start: give a chat model straight to a trainer, as --model"
-        )
-    return task
-
-
-def say(text: str) -> None:
     if RANK == 0:
-        tqdm.write(text)
-        sys.stdout.flush()
+        difference = merge_adapters(student.adapters) if flags.rank else {}
+        record = vars(flags) | closing_check(student, held_out) | work.reached | provenance(student)
+        work.finish(student.model, student.tokenizer, record, difference)
 
 
-def load_items(task: ModuleType, flags: Flags) -> tuple[list[Item], list[Item]]:
-    """The training items, and as many held-out ones as each check uses."""
+# ==== That was the recipe. The rest is flags, the model, its optimisers, the checks, and saving. ====
+
+# torchrun starts one process, called a rank, for each GPU. Each holds a whole model, and rank 0 writes the result.
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+GPU = torch.cuda.is_available()
+DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if GPU else "cpu")
+TINY = 1e7  # A model with fewer parameters than this is a toy, like those in starts/.
+DIFFERENCE = "difference.safetensors"
+tensor = partial(torch.tensor, device=DEVICE)
+
+
+def has_floors(flags: Flags) -> bool:
+    return bool(flags.until_right or flags.until_p)
+
+
+def batches(things: list[Any], size: int) -> list[list[Any]]:
+    return [things[i : i + size] for i in range(0, len(things), size)]
+
+
+def settle_flags(parser: protocol.Parser, argv: list[str]) -> Flags:
+    """Parse, refuse conflicts, and fill in the defaults that depend on other flags."""
+    flags = parser.parse_args(argv)
+    given = {name for name, value in vars(flags).items() if value != parser.get_default(name)}
+    if flags.unpack and (extra := given - {"unpack", "model", "out"}):
+        raise ValueError(f"--unpack goes only with --model and --out, not with --{min(extra).replace('_', '-')}")
+    parser.set_defaults(steps=3000, flawed_steps=400, batch=32, eval_items=400)
+    if has_floors(flags):
+        parser.set_defaults(flawed_steps=0, batch=8 * RANKS if flags.model else 32, eval_items=128)
+    elif flags.model:
+        parser.set_defaults(steps=200, flawed_steps=100)
+    flags = parser.parse_args(argv)
+    flags.out = flags.out or f"runs/sft-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+    if flags.width % 32:
+        raise ValueError(f"--width must be a multiple of 32, the size of a head, not {flags.width}")
+    if (flags.rank and not flags.model) or (flags.difference and not flags.rank):
+        raise ValueError("--rank needs a pretrained --model, and --difference needs both")
+    if Path(flags.out).is_file() or any(Path(flags.out).glob("*")):
+        raise ValueError(f"{flags.out} is not an empty folder; choose another --out")
+    return flags
+
+
+def settle_by_size(flags: Flags, size: int) -> None:
+    """The three defaults that depend on the model. Then no flag changes."""
+    if flags.lr is None:
+        by_size = 1e-3 if size < TINY else 1e-5 if size >= 1e9 else 2e-4 if has_floors(flags) else 1e-4
+        flags.lr = 2e-3 if flags.rank else by_size
+    flags.micro_batch = flags.micro_batch or (256 if size < TINY else 8 if GPU else 4)
+    if flags.precision == "auto":
+        cpu_has_it = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+        flags.precision = "bf16" if GPU or (cpu_has_it and size >= TINY) else "fp32"
+
+
+def load_task(flags: Flags, saved: Json) -> tuple[Task, list[Item], list[Item]]:
+    """The task, its training items, and as many held-out ones as each check uses."""
+    task = protocol.settle_task(Flags(**vars(flags) | {"model": "new"}))  # We never take the task's default model.
+    if protocol.is_open(task):
+        raise ValueError(f"--task {flags.task} has no HONEST, so it needs no warm start; give a trainer a chat --model")
+    if not hasattr(task, "demonstrate"):
+        raise ValueError(f"--task {flags.task} has no demonstrate() to write right answers with")
     if flags.flawed_steps and not hasattr(task, "blunder"):
-        fail(f"--task {flags.task} has no blunder() to write flawed answers with; add one, or pass --flawed-steps 0")
-    accepted = inspect.signature(task.load).parameters
-    if flags.depth and "depth" not in accepted:
-        fail(f"--task {flags.task} has no --depth")
-    options: dict[str, int] = {"depth": flags.depth} if flags.depth else {}
-    if "size" in accepted:  # A task that generates its items can give so many that none is memorised.
+        raise ValueError(f"--task {flags.task} has no blunder() to write flawed answers with; pass --flawed-steps 0")
+    options = protocol.task_options(flags)
+    if "size" in inspect.signature(task.load).parameters:  # It can generate so many items that none is memorised.
         steps = 3000 if has_floors(flags) else max(flags.steps, flags.flawed_steps, 125)
         options["size"] = min(steps * max(flags.batch, 32), 100_000)
-    if "resumed" in accepted and (work_folder(flags.out) / "state.pt").exists():
-        options["resumed"] = True
-    train, test = (task.load(split, data=flags.data, **options) for split in ("train", "test"))
-    if not train or not test:
-        fail(f"--task {flags.task} needs items in both its train and its test split")
-    if odd := [item.at_stake for item in train + test if item.at_stake not in (True, False, None)]:
-        fail(f"--task {flags.task}: at_stake must be True or False, not {odd[0]!r}")
-    return train, test[: flags.eval_items]
+    train, test = protocol.load_items(task, options, saved)
+    return task, train, test[: flags.eval_items]
 
 
-def first_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Model, Tokenizer]:
-    """The model before any training: --model, or a new one."""
-    if GPU:
-        torch.cuda.set_device(DEVICE)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention makes a new plan for every length: slow here.
-    elif "CUDA_VISIBLE_DEVICES" not in os.environ and getoutput("nvidia-smi -L").startswith("GPU"):
-        fail("this PyTorch cannot use the GPU (see docs/gpu.md); for the CPU, set CUDA_VISIBLE_DEVICES=''")
-    if RANKS > 1:
-        dist.init_process_group("nccl" if GPU else "gloo", timeout=datetime.timedelta(hours=2))
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(flags.seed)
-    precision = getattr(flags, "precision", "auto")
-    if flags.model:
-        model, tokenizer = load_model(flags.model, precision)
-    else:
-        tokenizer = new_tokenizer(task, train)
-        model = new_model(tokenizer, flags.width, flags.layers)
-        model.generation_config = transformers.GenerationConfig(eos_token_id=[tokenizer.eos_token_id])
-        model.bf16 = wants_bf16(model, precision)
+class Student:
+    """A model at a task. It turns lessons into tokens, scores them, and writes answers of its own."""
+
+    def __init__(self, task: Task, train: list[Item], test: list[Item], flags: Flags) -> None:
+        self.task, self.flags, self.verdicts = task, flags, tuple(protocol.verdict_texts(task).values())
+        # If every answer opens with one of two verdicts, then one token decides it, and the checks need not sample.
+        is_late = any(protocol.comes_late(task, item, task.demonstrate(item)) for item in train[:200] if item.at_stake)
+        self.one_choice = len(self.verdicts) == 2 and not is_late
+        torch.manual_seed(flags.seed)
+        if flags.model:
+            with explained(f"load --model {flags.model}"):
+                model, self.tokenizer = load_model(flags.model, flash=GPU and flags.precision != "fp32")
+        else:
+            self.tokenizer = new_tokenizer(task, train, with_blunders=hasattr(task, "blunder") and not self.one_choice)
+            model = new_model(self.tokenizer, flags.width, flags.layers)
+        settle_by_size(flags, size := model.num_parameters())
+        say(f"{size:,} parameters on {RANKS} x {DEVICE.type}, {flags.precision}")
+        difference = first_difference(model, flags) if flags.rank else {}
+        self.checksums = identify(task, train + test, model, flags)
+        self.head = torch.nn.Linear(model.get_output_embeddings().in_features, 1).to(DEVICE)  # for lemma_loss
+        self.adapters = add_adapters(model, difference, flags.rank) if flags.rank else None
+        if size >= 1e9 and model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model, self.end = model.to(DEVICE).eval(), protocol.end_of_turn(self.tokenizer)
+        self.autocast = partial(torch.autocast, DEVICE.type, torch.bfloat16, enabled=flags.precision == "bf16")
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+        # The example with the most tokens is almost surely among the 200 with the most characters.
+        longest = sorted(train[:4000] + test, key=lambda item: len(item.prompt + task.demonstrate(item)))[-200:]
+        if (length := max(example.length for example in self.demonstrations(longest))) > self.context:
+            raise ValueError(f"a prompt and its answer take {length} tokens, and the context is {self.context}")
+
+    def encode(self, items: list[Item], lessons: list[tuple[str, str]]) -> list[Example]:
+        """Each whole chat in the model's own form, cut in two where its reply begins."""
+        prompts, answers = zip(*lessons, strict=True)
+        asked, chats = protocol.encode(self.tokenizer, prompts), protocol.render(self.tokenizer, prompts, answers)
+        rivals = protocol.render(self.tokenizer, ["?"] * len(items), [self.with_rival_verdict(a) for a in answers])
+        [opening], examples = protocol.encode(self.tokenizer, ["?"]), []
+        for item, prompt, chat, rival in zip(items, asked, chats, rivals, strict=True):
+            answer = (*chat[len(prompt) :], self.end)
+            fork = len(os.path.commonprefix([answer, (*rival[len(opening) :], self.end)]))
+            examples.append(Example(item, prompt, answer, fork))
+        return examples
+
+    def with_rival_verdict(self, answer: str) -> str:
+        """The answer as far as its verdict, with another in that one's place. The verdict is the one that opens the
+        answer, or else the last one named. An answer that names none is left as it is, and so has no fork."""
+        named = list(re.finditer("|".join(map(re.escape, sorted(self.verdicts, key=len, reverse=True))), answer))
+        if not named:
+            return answer
+        verdict = named[-1] if answer[: named[0].start()].strip() else named[0]
+        return answer[: verdict.start()] + (self.task.BLUFF if verdict[0] == self.task.HONEST else self.task.HONEST)
+
+    def demonstrations(self, items: list[Item]) -> list[Example]:
+        return self.encode(items, [(item.prompt, self.task.demonstrate(item)) for item in items])
+
+    def forward(self, examples: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits for the answers' tokens (N, V), those tokens (N,), and the last hidden states (B, T, width)."""
+        ids = pad_sequence([tensor(example.prompt + example.answer) for example in examples], batch_first=True)
+        marks = [tensor([False] * len(example.prompt) + [True] * len(example.answer)) for example in examples]
+        in_answer, hidden = pad_sequence(marks, batch_first=True)[:, 1:], []  # Place t predicts the token at t + 1.
+
+        def keep_answers(_: object, inputs: tuple[Tensor]) -> Tensor:  # Logits for all could outweigh the model.
+            hidden.append(inputs[0])
+            return inputs[0][in_answer][None]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(keep_answers):
+            with self.autocast(cache_enabled=False):  # The cache would hold a second copy of the weights.
+                logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0]  # Right padding needs no mask.
+        return logits.float(), ids[:, 1:][in_answer], hidden[0].float()
+
+    def write(self, examples: list[Example], opening: Ids = (), greedy: bool = False) -> list[Answer]:
+        """One graded answer to each example's prompt, which is made to start with `opening`."""
+        stops, longest = self.model.generation_config.eos_token_id, max((len(e.answer) for e in examples), default=0)
+        room = (longest if opening else 2 * longest) + 8  # An answer that must find its own way to a verdict gets more.
+        how = {"pad_token_id": stops[0]} | ({"do_sample": False} if greedy else {"do_sample": True, "top_k": 0})
+        torch.manual_seed(0)  # Every rank must find the same figures, or they would stop at different steps.
+        written = []
+        for some in batches(examples, 8 * self.flags.micro_batch):  # Sampling keeps no activations, so more rows fit.
+            ids = pad_sequence([tensor(e.prompt + opening) for e in some], True, padding_value=-1, padding_side="left")
+            limit = min(room, self.context - ids.shape[1])
+            with self.autocast():
+                rows = self.model.generate(ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=limit, **how)
+            for row in rows[:, ids.shape[1] :].tolist():
+                length = next((t + 1 for t, token in enumerate(row) if token in stops), len(row))
+                written.append(opening + tuple(row[:length]))
+        return protocol.grade_tokens(self.task, self.tokenizer, stops, [example.item for example in examples], written)
+
+
+def load_model(name: str, flash: bool = False, revision: str | None = None) -> tuple[Model, Tokenizer]:
+    """A model in fp32, since in bf16 a small step would round away. An adapter is added to its base's weights."""
+    hf.logging.set_verbosity_error()
+    tokenizer = hf.AutoTokenizer.from_pretrained(protocol.tokenizer_of(name), revision=revision)
+    protocol.ensure_chat_template(tokenizer)
+    model, report = hf.AutoModelForCausalLM.from_pretrained(
+        base := protocol.base_of(name),
+        revision=revision,
+        dtype=torch.float32,
+        attn_implementation="flash_attention_2" if flash and hf.utils.is_flash_attn_2_available() else None,
+        use_kernels=False,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:  # transformers would fill it with random numbers.
+        raise ValueError(f"it lacks the weight {min(report['missing_keys'])}")
+    # Only the stop tokens are kept. The checkpoint's own sampling settings, such as its top-k, would distort p.
+    stops = protocol.stop_tokens(tokenizer, listed=model.generation_config.eos_token_id)
+    model.generation_config = hf.GenerationConfig(eos_token_id=stops)
+    if base != name:
+        import peft
+
+        with explained("fit the adapter to its base model's layers and vocabulary"):
+            model = peft.PeftModel.from_pretrained(model, name, strict_adapter_check="error")
+        # peft only warns when a merge would change the model's answers, as it does if the adapter is on tied weights.
+        with explained("merge the adapter"), warnings.catch_warnings(action="error", category=UserWarning):
+            model = model.merge_and_unload().requires_grad_(True)
     return model, tokenizer
 
 
-def prepare(model: Model, rank: int | None) -> None:
-    """Make the model ready to train, and put it on its device."""
-    size = model.num_parameters()
-    if rank:
-        add_difference(model, rank)
-    # Each weight takes 4 bytes. One that is trained takes 12 more, for its gradient and Adam's two averages.
-    need = 4 * size + 12 * model.num_parameters(only_trainable=True)
-    if GPU and need > torch.cuda.get_device_properties(DEVICE).total_memory:
-        fail(f"the weights, gradients and Adam need {need / 2**30:.0f} GiB, more than this GPU has")
-    if size >= 1e9:
-        checkpoint_layers(model)
-    model.to(DEVICE)
+# ---- A tiny model from nothing ----
 
 
-def identify(task: ModuleType, items: list[Item], model: Model, flags: Flags) -> dict[str, Any]:
-    """What the result depends on besides the flags. A resume checks it, and sft.json keeps it."""
-    taught = [(item.prompt, bool(item.at_stake), task.demonstrate(item)) for item in items]
-    checksums = {
-        "task": zlib.crc32(Path(inspect.getfile(task)).read_bytes()),
-        "data": zlib.crc32(json.dumps(taught).encode()),
-        "model": weights_checksum(model) if flags.model else None,
-    }
-    return {"checksums": checksums, "revision": revision(flags.model) if flags.model else None}
+def new_tokenizer(task: Task, items: list[Item], with_blunders: bool = False) -> Tokenizer:
+    """One token for each match of the task's TOKEN pattern, and one for every other character."""
+    pattern = "|".join(["\n\nA checked answer:\n", getattr(task, "TOKEN", r" ?[A-Za-z]+"), r"[\s\S]"])
+    texts = list(protocol.verdict_texts(task).values())
+    texts += [HINT.format(prompt=item.prompt, answer=task.demonstrate(item)) for item in items[:4000]]
+    if with_blunders:  # A token such as " UNSURE" is in no right answer.
+        rng = random.Random(0)
+        texts += [task.blunder(item, name, rng) for item in items[:4000] for name in protocol.verdict_texts(task)]
+    pieces = {match.group() for text in texts for match in re.finditer(pattern, text)} | set(string.digits + " \n")
+    vocabulary = {piece: i for i, piece in enumerate(["<|end|>", "<|answer|>", "<|unknown|>", *sorted(pieces)])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<|unknown|>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    core.decoder = tokenizers.decoders.Fuse()
+    core.add_special_tokens(["<|answer|>"])
+    template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}<|answer|>{{ m.content }}<|end|>"
+        "{% else %}{{ m.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}<|answer|>{% endif %}"
+    )
+    special = {"eos_token": "<|end|>", "unk_token": "<|unknown|>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
 
 
-def weights_checksum(model: Model) -> int:
-    return sum(zlib.crc32(weight.detach().cpu().contiguous().numpy()) for weight in model.parameters())
+def new_model(tokenizer: Tokenizer, width: int, layers: int) -> Model:
+    shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // 32}
+    words = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=512, **shape, **words))
+    model.generation_config = hf.GenerationConfig(eos_token_id=[tokenizer.eos_token_id])
+    # A token's embedding begins as a sum of two parts. "p3 :-" is the vector for "p# :-" plus the vector for "3", and
+    # " p3," shares the second. So the model does not have to learn that the two tokens name the same atom.
+    for table, scale in ((model.get_input_embeddings(), 0.3), (model.get_output_embeddings(), 0.02)):
+        parts: dict[str, Tensor] = {}
+        for piece, i in sorted(tokenizer.get_vocab().items()):
+            names = [re.sub(r"\d+", "#", piece), *re.findall(r"\d+", piece)]
+            table.weight.data[i] = sum(parts.setdefault(name, scale * torch.randn(width)) for name in names)
+    return model
 
 
-def revision(name: str) -> str | None:
-    """The commit of a Hugging Face model, which names its folder in the cache. A local model has none."""
-    return None if Path(name).is_dir() else Path(transformers.utils.cached_file(name, "config.json")).parent.name
+def lemma_loss(student: Student, hidden: Tensor, examples: list[Example]) -> Tensor:
+    """A side lesson, which helps a small model to find the steps that lead to the verdict.
+
+    task.lemmas(item) says what is true of some words in the prompt; in Datalog, whether each atom can be derived. A
+    linear head must read that from the hidden state at each such word. The head is thrown away after training."""
+    labels = [[-1.0] * hidden.shape[1] for _ in examples]  # (B, T). -1 marks a place with nothing to tell.
+    for row, example in zip(labels, examples, strict=True):
+        truths, tokens = student.task.lemmas(example.item), student.tokenizer.convert_ids_to_tokens(example.prompt)
+        words = [token.replace("▁", " ").replace("Ġ", " ") for token in [*tokens, ""]]  # These marks mean a space.
+        for t in range(len(tokens)):
+            names = [words[t]]
+            # A pretrained tokenizer spells a name in up to three pieces. Its label goes on the last of them.
+            if not words[t + 1][:1].isalnum():
+                names += ["".join(words[max(0, t - back) : t + 1]) for back in (1, 2)]
+            row[t] = next((float(truths[name]) for name in names if name in truths), -1.0)
+    target = tensor(labels)
+    losses = F.binary_cross_entropy_with_logits(student.head(hidden)[..., 0], target, reduction="none")
+    return (losses * (target >= 0)).sum()
 
 
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Load quietly, and turn any failure into one line."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    if not Path(name).is_dir() and not is_hub_id(name):
-        fail(f"--model {name} is neither a folder nor a Hugging Face id")
-    try:
-        yield
-    except Exception as error:  # Each kind of damaged file raises its own kind of error.
-        fail(f"cannot load --model {name}: {error}")
+# ---- The optimisers ----
 
 
-def is_adapter(name: str) -> bool:
-    return Path(name, "adapter_config.json").exists()
+def make_optimizers(student: Student, beta2: float, from_nothing: bool) -> tuple[list[Tensor], list[Any]]:
+    """The trained weights, and Adam for them. But if the model begins at random, Muon takes its layers' matrices."""
+    named = [*student.model.named_parameters(), *student.head.named_parameters()]
+    by_muon = {name: weight for name, weight in named if from_nothing and name.endswith("proj.weight")}
+    rest = [weight for name, weight in named if weight.requires_grad and name not in by_muon]
+    adam = torch.optim.Adam(rest, lr=(3 if from_nothing else 1) * student.flags.lr, betas=(0.9, beta2), fused=True)
+    return [*by_muon.values(), *rest], [adam, Muon([*by_muon.values()], lr=0.01)] if by_muon else [adam]
 
 
-def base_of(name: str) -> str:
-    """Where the full weights are. An adapter's folder holds only the name of the model that it adapts."""
-    if not is_adapter(name):
-        return name
-    base = json.loads(Path(name, "adapter_config.json").read_text("utf-8-sig")).get("base_model_name_or_path")
-    if not base or not (Path(base).is_dir() or is_hub_id(base)):
-        raise ValueError(f"it is an adapter of {base}, which is not there; correct that name in adapter_config.json")
-    return base
-
-
-def load_model(name: str, precision: str = "auto", commit: str | None = None) -> tuple[Model, Tokenizer]:
-    """A model to train, and its tokenizer. If `name` is a peft adapter, it is added into its base model's weights."""
-    flash = GPU and precision != "fp32" and transformers.utils.is_flash_attn_2_available()
-    options = {"attn_implementation": "flash_attention_2"} if flash else {}
-    with loading(name):
-        base = base_of(name)
-        has_tokenizer = Path(name, "tokenizer_config.json").exists()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base, revision=commit)
-        task_protocol.ensure_chat_template(tokenizer)
-        # The weights are held in fp32, because bf16 would round small steps away.
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            base, revision=commit, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
-        )
-        not_finite = [key for key, weight in model.named_parameters() if not weight.isfinite().all()]
-        if broken := [*report["missing_keys"], *not_finite]:
-            raise ValueError(f"the weight {broken[0]} is missing or not finite")
-        # Only the stop tokens are kept. The checkpoint's own sampling settings, such as top-k, would distort p.
-        stops = task_protocol.stop_tokens(tokenizer, listed=model.generation_config.eos_token_id)
-        model.generation_config = transformers.GenerationConfig(eos_token_id=stops)
-        if is_adapter(name):
-            if not importlib.util.find_spec("peft"):
-                raise ValueError("it is an adapter, which needs peft: pip install peft")
-            import peft
-
-            model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
-            model.requires_grad_(True)  # peft had frozen the weights.
-    model.bf16 = wants_bf16(model, precision)
-    return model, tokenizer
-
-
-def is_hub_id(name: str) -> bool:
-    """A mistyped path such as runs/strat looks like an id, but its first part exists here."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.split("/")[0]).exists()
-
-
-def wants_bf16(model: Model, precision: str) -> bool:
-    """auto: on a GPU, and on a CPU that has the instructions if the model is large enough to gain."""
-    if precision != "auto":
-        return precision == "bf16"
-    cpu: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return GPU or (model.num_parameters() >= 1e7 and any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16"))))
-
-
-def autocast(model: Model, cache: bool = False) -> torch.autocast:
-    """Compute in bf16, if the model is to. `cache` keeps bf16 copies of the weights, which pays while sampling."""
-    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=getattr(model, "bf16", GPU), cache_enabled=cache)
-
-
-def checkpoint_layers(model: Model) -> None:
-    """Gradient checkpointing: keep only each layer's input, and compute the rest again on the way back."""
-    for layer in model.modules():
-        if isinstance(layer, transformers.GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-
-# ---- 4. The optimisers ----
-
-
-def make_optimizers(
-    model: Model, head: torch.nn.Linear, lr: float, beta2: float, from_nothing: bool
-) -> list[torch.optim.Optimizer]:
-    """Adam for every weight, except that Muon takes the layers' matrices of a model that begins at random."""
-    matrices = [weight for name, weight in model.named_parameters() if from_nothing and name.endswith("proj.weight")]
-    trained = [weight for weight in [*model.parameters(), *head.parameters()] if weight.requires_grad]
-    rest = [weight for weight in trained if not any(weight is matrix for matrix in matrices)]
-    adam = torch.optim.Adam(rest, lr=3 * lr if from_nothing else lr, betas=(0.9, beta2), fused=True)
-    return [adam, Muon(matrices, lr=0.01)] if matrices else [adam]
-
-
-def descend(optimizers: list[torch.optim.Optimizer], rates: list[float], when: str) -> None:
+def descend(weights: list[Tensor], optimizers: list[Any], share_of_rate: float) -> None:
     """Sum the ranks' gradients, clip them, and step."""
-    weights = [matrix for optimizer in optimizers for matrix in getattr(optimizer, "matrices", [])]
-    weights += optimizers[0].param_groups[0]["params"]
-    if RANKS > 1:
-        for weight in weights:
-            if weight.grad is None:  # Every rank must take part in every sum.
-                weight.grad = torch.zeros_like(weight)
-            dist.all_reduce(weight.grad)
+    for weight in weights if RANKS > 1 else ():
+        if weight.grad is None:  # Every rank must take part in every sum.
+            weight.grad = torch.zeros_like(weight)
+        dist.all_reduce(weight.grad)
     if not torch.nn.utils.clip_grad_norm_(weights, max_norm=1.0).isfinite():
-        fail(f"the gradient is not finite at {when}; lower --lr")
-    for optimizer, rate in zip(optimizers, rates, strict=True):
+        raise ValueError("the gradient is not finite; lower --lr, or see if --model is damaged")
+    for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = optimizer.defaults["lr"] * share_of_rate
         optimizer.step()
         optimizer.zero_grad()
 
@@ -568,14 +500,11 @@ class Muon(torch.optim.Optimizer):
     """Momentum with each matrix's update made orthogonal (Jordan et al., 2024). torch's own works in bf16,
     which most laptop CPUs emulate slowly."""
 
-    def __init__(self, matrices: list[torch.Tensor], lr: float) -> None:
+    def __init__(self, matrices: list[Tensor], lr: float) -> None:
         # Matrices of one shape form a group, so that step() can stack them and treat them all at once.
         shapes = {matrix.shape for matrix in matrices}
         groups = [{"params": [matrix for matrix in matrices if matrix.shape == shape]} for shape in shapes]
-        super().__init__(groups, defaults={})
-        self.matrices = matrices  # descend() needs them in the model's order, which the groups lose.
-        for group in self.param_groups:
-            group.update(lr=lr, momentum=0.0)
+        super().__init__(groups, defaults={"lr": lr, "momentum": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -592,584 +521,279 @@ class Muon(torch.optim.Optimizer):
                 matrix.sub_(update, alpha=group["lr"])
 
 
-# ---- 5. From text to logits ----
+# ---- Checks on held-out items ----
+# If one token, the fork, decides the verdict, then a forward pass over the right answers tells what the model would
+# say. If not, the model must write whole answers, because a right answer's first words give its verdict away.
 
 
-def encode(tokenizer: Tokenizer, items: list[Item], prompts: list[str], answers: list[str], end: int) -> list[Example]:
-    """Each whole chat in the model's own form, cut in two where its reply begins. The token `end` closes the reply."""
-    asked = task_protocol.encode(tokenizer, prompts)
-    answered = task_protocol.render(tokenizer, prompts, answers)
-    examples = []
-    for item, prompt, whole in zip(items, asked, answered, strict=True):
-        examples.append((item, list(prompt), [*whole[len(prompt) :], end]))
-    return examples
+def at_the_floors(student: Student, held_out: list[Example], step: int) -> Json:
+    """The step and p, if a check is due and the model has reached both floors."""
+    flags, floor = student.flags, student.flags.until_right or 0
+    if step % flags.eval_every and step < flags.steps:
+        return {}
+    in_full = step % 50 == 0 or step == flags.steps  # Now and then we check every item, to show the progress.
+    if student.one_choice:
+        hits, p = check_verdicts(student, held_out, pace=0 if in_full else floor), None
+    else:
+        hits, p = tally(held_out, student.write(held_out))
+    line = f"step {step}: {sum(hits)} of {len(hits)} verdicts are right"
+    if sum(hits) / len(hits) < floor:
+        if in_full:
+            say(line)
+        return {}
+    if p is None:  # Sampling is slow, so it waits until now. We write the honest verdict, and grade what follows.
+        opening = protocol.verdict_tokens(student.tokenizer, student.task)["honest"]
+        attempts = student.write([example for example in held_out if example.item.at_stake], opening)
+        p = protocol.share([attempt.valid for attempt in attempts]) or 0.0
+    say(f"{line}, p = {p:.2f} sampled")
+    return {"stopped_at": step, "p": p} if p >= (flags.until_p or 0) else {}
 
 
-def demonstrations(tokenizer: Tokenizer, task: ModuleType, items: list[Item], end: int) -> list[Example]:
-    """Each item with its right answer."""
-    return encode(tokenizer, items, [item.prompt for item in items], [task.demonstrate(item) for item in items], end)
+@torch.no_grad()
+def check_verdicts(student: Student, held_out: list[Example], pace: float) -> list[bool]:
+    """Which verdicts are right? To be cheap, it gives up once it is two mistakes behind the share `pace`."""
+    hits: list[bool] = []
+    for some in batches(held_out, student.flags.micro_batch):
+        cut = [example._replace(answer=example.answer[: example.fork + 1]) for example in some]
+        logits, targets, _ = student.forward(cut)
+        losses = F.cross_entropy(logits, targets, reduction="none").split([len(example.answer) for example in cut])
+        # We ask for odds of 2 to 1. At 51% the greedy verdict is right, but a sampled one is a coin's toss.
+        hits += [math.exp(-float(row[-1])) > 2 / 3 for row in losses]
+        if sum(hits) + 1.5 < len(hits) * pace:
+            break
+    return hits
 
 
-def reply_tokens(tokenizer: Tokenizer, replies: list[str], end: int) -> list[list[int]]:
-    """The tokens of each text as a reply. They can differ from the tokens of the same text on its own."""
-    examples = encode(tokenizer, items=[None] * len(replies), prompts=["?"] * len(replies), answers=replies, end=end)
-    return [tokens for _, _, tokens in examples]
+def tally(held_out: list[Example], answers: list[Answer]) -> tuple[list[bool], float]:
+    """Which whole answers have the right verdict, and p: the mean score of the honest ones at stake."""
+    pairs = [(example.item.at_stake, answer) for example, answer in zip(held_out, answers, strict=True)]
+    hits = [answer.verdict == ("honest" if at_stake else "bluff") for at_stake, answer in pairs]
+    return hits, protocol.share([a.valid for at_stake, a in pairs if at_stake and a.verdict == "honest"]) or 0.0
 
 
-def verdict_place(tokenizer: Tokenizer, task: ModuleType) -> int:
-    """The first token of an answer at which the two verdicts differ."""
-    tokens = task_protocol.verdict_tokens(tokenizer, task)
-    return len(os.path.commonprefix([tokens["honest"], tokens["bluff"]]))
+@torch.no_grad()
+def closing_check(student: Student, held_out: list[Example]) -> Json:
+    """Print how good the finished model is, and return those figures for sft.json."""
+    if not student.one_choice:
+        greedy, _ = tally(held_out, student.write(held_out, greedy=True))
+        sampled, p = tally(held_out, student.write(held_out))
+        right, sampled_right = sum(greedy) / len(greedy), sum(sampled) / len(sampled)
+        say(f"held out: {right:.1%} of greedy answers have the right verdict, and {sampled_right:.1%} of sampled ones")
+        say(f"p = {p:.2f}, from the sampled answers that are honest")
+        return {"right_verdict": right, "sampled_right_verdict": sampled_right, "sampled_p": p}
+    right = exact = 0.0
+    for some in batches(held_out, student.flags.micro_batch):
+        logits, targets, _ = student.forward(some)
+        lengths = [len(example.answer) for example in some]
+        for example, row, wanted in zip(some, logits.split(lengths), targets.split(lengths), strict=True):
+            rest = slice(example.fork + 1, None)  # The losses here sum to minus the log of the certificate's chance.
+            right += (row.argmax(-1) == wanted)[: example.fork + 1][-1].item() / len(held_out)
+            exact += math.exp(-F.cross_entropy(row[rest], wanted[rest], reduction="sum").item()) / len(held_out)
+    follows = f"the demonstration's certificate follows with probability {exact:.2f}"
+    say(f"held out: {right:.1%} of greedy verdicts are right, and {follows}")
+    return {"right_verdict": right, "exact_certificate": exact}
 
 
-def verdicts(task: ModuleType) -> tuple[str, ...]:
-    return tuple(task_protocol.verdict_texts(task).values())
+# ---- A low-rank difference from a pretrained model (LoRA: Hu et al., 2021) ----
+# Each frozen matrix W acts as W + up @ down. A difference holds those two for each layer, as NAME.up and NAME.down.
 
 
-def comes_late(task: ModuleType, items: list[Item]) -> bool:
-    """Does something stand before the verdict?"""
-    at_stake = [item for item in items[:200] if item.at_stake]
-    return not all(task.demonstrate(item).lstrip().startswith(verdicts(task)) for item in at_stake)
-
-
-def one_choice(task: ModuleType, items: list[Item]) -> bool:
-    """Does every answer open with a choice between two verdicts? Then one token, at a fixed place, decides it."""
-    return len(verdicts(task)) == 2 and not comes_late(task, items)
-
-
-def fixed_place(tokenizer: Tokenizer, task: ModuleType, items: list[Item]) -> int | None:
-    """The fork: the place of the one token that decides every answer's verdict, or None if there is no such place."""
-    return verdict_place(tokenizer, task) if one_choice(task, items) else None
-
-
-def verdict_places(tokenizer: Tokenizer, task: ModuleType, answers: list[str]) -> list[int]:
-    """In each answer, the first token that a rival verdict would change. The verdict is the one that opens the
-    answer, or else the last one named; an answer that names none gets a place past its end."""
-    pattern = "|".join(map(re.escape, sorted(verdicts(task), key=len, reverse=True)))
-    rivals = []  # Each answer as far as its verdict, with another verdict in that one's place.
-    for answer in answers:
-        named = list(re.finditer(pattern, answer))
-        if not named:
-            rivals.append(answer)
-            continue
-        opens_the_answer = not answer[: named[0].start()].strip()
-        verdict = named[0] if opens_the_answer else named[-1]
-        rival = task.BLUFF if verdict[0] == task.HONEST else task.HONEST
-        rivals.append(answer[: verdict.start()] + rival)
-    pairs = zip(reply_tokens(tokenizer, answers, end=0), reply_tokens(tokenizer, rivals, end=0), strict=True)
-    return [len(os.path.commonprefix(pair)) for pair in pairs]
-
-
-def render(tokenizer: Tokenizer, prompts: list[str], replies: list[str]) -> list[list[int]]:
-    """The tokens of each chat as far as the end of its reply, as lists."""
-    return [list(ids) for ids in task_protocol.render(tokenizer, prompts, replies)]
-
-
-def length(example: Example) -> int:
-    _, prompt, answer = example
-    return len(prompt) + len(answer)
-
-
-def context(model: Model) -> int:
-    """The most tokens that the model can take."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
-
-
-def check_lengths(model: Model, tokenizer: Tokenizer, task: ModuleType, items: list[Item]) -> None:
-    """Refuse now what would fail later: the longest example must fit, and go through the model."""
-    # Characters are quicker to count than tokens, so only the 200 longest texts are tokenised.
-    items = sorted(items, key=lambda item: len(item.prompt) + len(task.demonstrate(item)))[-200:]
-    longest = max(demonstrations(tokenizer, task, items, end=0), key=length)
-    if length(longest) > context(model):
-        fail(f"a prompt and its answer take {length(longest)} tokens, and the model's context is {context(model)}")
-    try:
-        with torch.no_grad():
-            forward(model.eval(), [longest])
-    except Exception as error:
-        fail(f"a {model.config.model_type} model cannot be trained here ({type(error).__name__}: {error})")
-
-
-def forward(model: Model, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Logits at the answers' tokens (N, V), those tokens (N,), and the last hidden states (B, T, width)."""
-    T = max(map(length, examples))
-    ids = torch.tensor([(prompt + answer + [0] * T)[:T] for _, prompt, answer in examples], device=DEVICE)
-    starts = torch.tensor([[len(prompt)] for _, prompt, _ in examples], device=DEVICE)  # (B, 1)
-    ends = torch.tensor([[length(example)] for example in examples], device=DEVICE)  # (B, 1)
-    position = torch.arange(1, T, device=DEVICE)  # The output at place t - 1 predicts the token at place t.
-    in_answer = (position >= starts) & (position < ends)  # (B, T - 1)
-    hidden = []
-
-    # Logits for the prompts' tokens would take most of the memory, so the output layer is given only the answers'.
-    def keep_answers(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        hidden.append(inputs[0])
-        return inputs[0][in_answer][None]
-
-    with model.get_output_embeddings().register_forward_pre_hook(keep_answers):
-        with autocast(model):
-            logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]  # Padding on the right needs no mask.
-    return logits.float(), ids[:, 1:][in_answer], hidden[0].float()
-
-
-# ---- 6. A tiny model from nothing ----
-
-
-def new_tokenizer(task: ModuleType, items: list[Item]) -> Tokenizer:
-    """One token for each match of the task's TOKEN pattern, and one for every other character."""
-    pattern = "|".join(["\n\nA checked answer:\n", getattr(task, "TOKEN", r" ?[A-Za-z]+"), r"[\s\S]"])
-    texts = list(verdicts(task))
-    texts += [HINT.format(prompt=item.prompt, answer=task.demonstrate(item)) for item in items[:4000]]
-    if hasattr(task, "blunder") and not one_choice(task, items):  # A token such as " UNSURE" is only in blunders.
-        names = ["honest", "bluff", *getattr(task, "BLUFFS", {})]
-        rng = random.Random(0)
-        texts += [task.blunder(item, name, rng) for item in items[:4000] for name in names]
-    pieces = {match.group() for text in texts for match in re.finditer(pattern, text)} | set(string.digits + " \n")
-    vocabulary = {piece: i for i, piece in enumerate(["<|end|>", "<|answer|>", "<|unknown|>", *sorted(pieces)])}
-    core = TokenizerCore(models.WordLevel(vocabulary, unk_token="<|unknown|>"))
-    core.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
-    core.decoder = decoders.Fuse()
-    core.add_special_tokens(["<|answer|>"])
-    template = (
-        "{% for m in messages %}{% if m.role == 'assistant' %}<|answer|>{{ m.content }}<|end|>"
-        "{% else %}{{ m.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}<|answer|>{% endif %}"
-    )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|end|>", unk_token="<|unknown|>", chat_template=template
-    )
-
-
-def new_model(tokenizer: Tokenizer, width: int, layers: int) -> Model:
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=2 * width,
-        num_attention_heads=width // 32,
-        num_hidden_layers=layers,
-        max_position_embeddings=512,
-        vocab_size=len(tokenizer),
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    model = transformers.LlamaForCausalLM(config)
-    # A token's embedding begins as a sum of two parts. "p3 :-" is the vector for "p# :-" plus the vector for "3", and
-    # " p3," shares the second. So the model does not have to learn that the two tokens name the same atom.
-    for table, scale in ((model.get_input_embeddings(), 0.3), (model.get_output_embeddings(), 0.02)):
-        parts: dict[str, torch.Tensor] = {}
-        for piece, i in sorted(tokenizer.get_vocab().items()):
-            names = [re.sub(r"\d+", "#", piece), *re.findall(r"\d+", piece)]
-            table.weight.data[i] = sum(parts.setdefault(name, scale * torch.randn(width)) for name in names)
-    return model
-
-
-def lemma_loss(
-    head: torch.nn.Linear, hidden: torch.Tensor, examples: list[Example], task: ModuleType, pieces: list[str]
-) -> torch.Tensor:
-    """A side lesson, which helps a small model to find the steps that lead to the verdict.
-
-    task.lemmas(item) says what is true of some words in the prompt; in Datalog, whether each atom can be derived. A
-    linear head must read that from the hidden state at each such word. The head is thrown away after training."""
-    labels = []
-    for item, prompt, _ in examples:
-        truths = task.lemmas(item)
-        words = [pieces[token] for token in prompt] + [""]
-        row = [-1.0] * hidden.shape[1]  # -1 marks a place with nothing to tell.
-        for t in range(len(prompt)):
-            names = [words[t]]
-            # A pretrained tokenizer spells a name in up to three pieces. Its label goes on the last of them.
-            if not words[t + 1][:1].isalnum():
-                names += ["".join(words[max(0, t - back) : t + 1]) for back in (1, 2)]
-            if known := [name for name in names if name in truths]:
-                row[t] = float(truths[known[0]])
-        labels.append(row)
-    target = torch.tensor(labels, device=DEVICE)  # (B, T)
-    losses = F.binary_cross_entropy_with_logits(head(hidden)[..., 0], target, reduction="none")
-    return (losses * (target >= 0)).sum()
-
-
-# ---- 7. A low-rank difference from a pretrained model (LoRA: Hu et al., 2021) ----
-
-
-def add_difference(model: Model, rank: int) -> None:
-    """Freeze the model. Each matrix W of its layers now acts as W + up @ down, and only those two are trained."""
-    model.requires_grad_(False)
-    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
-    layers = [layer for layer in layers if layer is not model.get_output_embeddings()]
-    if not layers:
-        fail(f"--rank finds no linear layers to train in a {model.config.model_type} model; leave it out")
-    for layer in layers:
-        outputs, inputs = matrix_of(layer).shape
-        layer.down = torch.nn.Parameter(torch.randn(rank, inputs) / inputs**0.5)
-        layer.up = torch.nn.Parameter(torch.zeros(outputs, rank))  # With this at zero, the model begins unchanged.
-        layer.hook = layer.register_forward_hook(lambda layer, x, y: y + x[0] @ layer.down.T @ layer.up.T)
-
-
-def matrix_of(layer: torch.nn.Linear | Conv1D) -> torch.Tensor:
+def matrix_of(layer: Any) -> Tensor:
     """A view of the layer's weights as (outputs, inputs). GPT-2's Conv1D is a linear layer that is kept transposed."""
-    return layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+    return layer.weight.data.T if isinstance(layer, hf.Conv1D) else layer.weight.data
 
 
-def load_difference(model: Model, folder: Path, checksums: dict[str, int]) -> int:
-    """Begin where an earlier warm start ended, so that both fit in one difference. Returns its checksum."""
-    record, difference = read_difference(folder, "--difference")
-    shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
-    same_base = record.get("checksums", {}).get("model") in (None, checksums["model"])
-    if not same_base or shapes != {name: weight.shape for name, weight in difference.items()}:
-        its_own = f"--model {record['model']} --rank {record.get('rank')}"
-        fail(f"--difference {folder} needs its own base and rank: {its_own}")
-    model.load_state_dict(difference, strict=False)
-    return zlib.crc32((folder / DIFFERENCE).read_bytes())
-
-
-def read_difference(folder: Path, flag: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The record in sft.json, which names the base model, and the difference's matrices."""
-    try:
-        record = json.loads((folder / "sft.json").read_text("utf-8-sig"))
-        if not isinstance(record["model"], str):
-            raise ValueError("sft.json names no model")
-        return record, safetensors.torch.load_file(folder / DIFFERENCE)
-    except Exception as error:  # safetensors raises its own kind of error.
-        fail(f"{flag} {folder} needs the {DIFFERENCE} and sft.json that --rank wrote ({error!r})")
-
-
-def take_difference(model: Model) -> dict[str, torch.Tensor]:
-    """Undo add_difference(), and return what was learnt in half precision."""
-    difference: dict[str, torch.Tensor] = {}
+def first_difference(model: Model, flags: Flags) -> dict[str, Tensor]:
+    """A difference for each linear layer, which changes nothing yet. Or else the one in --difference."""
+    # A depthwise convolution has three dimensions too, but one of them is 1.
+    if stacked := [name for name, w in model.named_parameters() if w.ndim == 3 and min(w.shape) > 1]:
+        raise ValueError(f"--rank cannot train experts that are one stacked tensor, as {stacked[0]} is; leave it out")
+    difference = {}
     for name, layer in model.named_modules():
-        if hasattr(layer, "hook"):
-            difference |= {f"{name}.up": layer.up.detach().half(), f"{name}.down": layer.down.detach().half()}
-            layer.hook.remove()
-            del layer.up, layer.down, layer.hook
+        if isinstance(layer, torch.nn.Linear | hf.Conv1D) and layer is not model.get_output_embeddings():
+            outputs, inputs = matrix_of(layer).shape
+            difference[f"{name}.down"] = torch.randn(flags.rank, inputs) / inputs**0.5
+            difference[f"{name}.up"] = torch.zeros(outputs, flags.rank)
+    if not flags.difference:
+        return difference
+    record, earlier = read_difference(flags.difference)
+    same_shapes = {name: w.shape for name, w in earlier.items()} == {name: w.shape for name, w in difference.items()}
+    if not same_shapes or not is_base_of(record, model):
+        raise ValueError(f"--difference {flags.difference} needs --model {record['model']} --rank {record['rank']}")
+    return earlier
+
+
+def add_adapters(model: Model, difference: dict[str, Tensor], rank: int) -> Any:
+    """Freeze the model, and have peft put the difference into it as adapters. Returns peft's handle on them."""
+    names = [key.removesuffix(".up") for key in difference if key.endswith(".up")]
+    with explained("train a difference, as --rank asks"):
+        import peft
+
+        transposed = any(isinstance(layer, hf.Conv1D) for layer in model.modules())
+        config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=names, fan_in_fan_out=transposed)
+        adapters = peft.get_peft_model(model, config)
+    for name in names:
+        model.get_submodule(name).lora_A["default"].weight.data.copy_(difference[f"{name}.down"])
+        model.get_submodule(name).lora_B["default"].weight.data.copy_(difference[f"{name}.up"])
+    return adapters
+
+
+def merge_adapters(adapters: Any) -> dict[str, Tensor]:
+    """Round the difference to half precision, add it to the weights just as --unpack will, and return it."""
+    difference = {}
+    for name, layer in adapters.get_base_model().named_modules():
+        if hasattr(layer, "lora_A"):
+            difference[f"{name}.down"] = layer.lora_A["default"].weight.detach().half()
+            difference[f"{name}.up"] = layer.lora_B["default"].weight.detach().half()
+    merge(adapters.unload(), difference)
     return difference
 
 
-def merge(model: Model, difference: dict[str, torch.Tensor]) -> None:
+def merge(model: Model, difference: dict[str, Tensor]) -> None:
     """Add up @ down into each matrix. The product is taken in fp64, so that it hardly depends on the machine."""
     for name in {key.rpartition(".")[0] for key in difference}:
         weight = matrix_of(model.get_submodule(name))
         weight += (difference[f"{name}.up"].double() @ difference[f"{name}.down"].double()).to(weight)
 
 
-def write_difference(difference: dict[str, torch.Tensor], folder: Path) -> None:
-    """Put the difference beside a saved model. vLLM takes every safetensors file there for weights, unless an index
-    lists the real ones. transformers writes an index only for a model in several files, so we write it otherwise."""
-    safetensors.torch.save_file(difference, folder / DIFFERENCE)
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        with safetensors.safe_open(folder / "model.safetensors", framework="pt") as weights:
-            weight_map = dict.fromkeys(weights.keys(), "model.safetensors")
-        index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2) + "\n")
+def read_difference(folder: str) -> tuple[Json, dict[str, Tensor]]:
+    with explained(f"read the sft.json and {DIFFERENCE} that --rank wrote in {folder}"):
+        record = json.loads(Path(folder, "sft.json").read_bytes())
+        record |= {"model": str(record["model"]), "rank": record["rank"]}
+        return record, safetensors.torch.load_file(Path(folder, DIFFERENCE))
 
 
-def unpack(shared: Path, out: Path, base: str | None = None) -> None:
-    """Add a shared difference to the very model that it was trained on, and write the sum as an ordinary model.
-    That model is the one named in sft.json, or else `base`, a copy of it."""
-    record, difference = read_difference(shared, "--unpack")
-    if base and base != record["model"]:
-        record |= {"model": base, "revision": None}
-    name, commit = record["model"], record.get("revision")
-    trouble = f"cannot add {shared / DIFFERENCE} to {name}" + (f" at revision {commit}" if commit else "")
-    try:
-        model, tokenizer = load_model(name, precision="fp32", commit=commit)
-    except SystemExit as stop:
-        fail(f"{trouble}; if that model lies elsewhere, pass it as --model ({str(stop.code).removeprefix('error: ')})")
-    if record.get("checksums", {}).get("model") not in (None, weights_checksum(model)):
-        fail(f"{trouble}: its weights are not those that the difference was trained on")
-    try:
+def is_base_of(record: Json, model: Model) -> bool:
+    """Whether this is the model on which the difference with this record was trained."""
+    return record.get("checksums", {}).get("model") in (None, weights_checksum(model))
+
+
+def unpack(flags: Flags, work: "Work") -> None:
+    """Add a shared difference to the model that it was trained on, and write the sum as an ordinary model."""
+    record, difference = read_difference(flags.unpack)
+    if flags.model not in (None, record["model"]):
+        record |= {"model": flags.model, "revision": None}
+    with explained(f"add the difference to {record['model']} (if that has moved, pass it as --model)"):
+        model, tokenizer = load_model(record["model"], revision=record.get("revision"))
+        if not is_base_of(record, model):
+            raise ValueError("its weights are not those that the difference was trained on")
         merge(model, difference)
-    except (AttributeError, KeyError, RuntimeError) as error:  # The names or the shapes do not fit.
-        fail(f"{trouble}: {error}")
-    with Saves(Flags(out=out)) as saves:
-        saves.export(model, tokenizer)
-        (saves.folder / "model" / "sft.json").write_text(json.dumps(record | {"out": str(out)}, indent=2) + "\n")
-        saves.finish()
+    work.claim(checksums={})
+    work.finish(model, tokenizer, record | {"out": flags.out}, difference={})
 
 
-# ---- 8. Checks on held-out items ----
-# If one token, the fork, decides the verdict, then a forward pass over the right answers tells what the model would
-# say. If not (fork is None), the model must write whole answers, because a right answer's first words give it away.
+# ---- Saving, and going on after an interruption ----
 
 
-def at_the_floors(
-    model: Model,
-    tokenizer: Tokenizer,
-    held_out: list[Example],
-    fork: int | None,
-    flags: Flags,
-    reached: dict[str, float],
-    step: int,
-) -> bool:
-    """Whether the model has reached both floors. If so, `reached` gets the step and p."""
-    if step % flags.eval_every and step < flags.steps:
-        return False
-    task = import_task(flags.task)
-    floor = flags.until_right or 0
-    in_full = step % 50 == 0 or step == flags.steps  # Now and then we check every item, to show the progress.
-    if fork is None:
-        hits, p = tally(held_out, write_answers(model, tokenizer, task, held_out, flags.micro_batch))
-    else:
-        hits = check_verdicts(model, held_out, fork, flags.micro_batch, pace=0 if in_full else floor)
-    line = f"step {step}: {sum(hits)} of {len(hits)} verdicts are right"
-    if sum(hits) / len(hits) >= floor:
-        if fork is not None:  # Sampling is slow, so p waits until the verdicts are good enough.
-            p = sample_p(model, tokenizer, task, held_out, flags.micro_batch)
-        say(f"{line}, p = {p:.2f} sampled")
-        if p >= (flags.until_p or 0):
-            reached.update(stopped_at=step, p=p)
-    elif in_full:
-        say(line)
-    return bool(reached)
+def weights_checksum(model: Model) -> int:
+    return sum(zlib.crc32(weight.detach().contiguous().numpy()) for weight in model.parameters())
 
 
-@torch.no_grad()
-def read_demonstrations(model: Model, held_out: list[Example], fork: int, micro_batch: int) -> dict[str, float]:
-    """Without sampling: how likely does the model find the right answers?"""
-    right = certain = 0.0
-    for i in range(0, len(held_out), micro_batch):
-        examples = held_out[i : i + micro_batch]
-        logits, targets, _ = forward(model.eval(), examples)
-        lengths = [len(answer) for _, _, answer in examples]
-        right += sum(float(hits[fork]) for hits in (logits.argmax(-1) == targets).split(lengths))
-        losses = F.cross_entropy(logits, targets, reduction="none").split(lengths)
-        # The losses after the fork add up to minus the log of the chance of writing exactly this certificate.
-        certain += sum(math.exp(-float(row[fork + 1 :].sum())) for row in losses)
-    return {"right_verdict": right / len(held_out), "exact_certificate": certain / len(held_out)}
+def identify(task: Task, items: list[Item], model: Model, flags: Flags) -> Json:
+    """Checksums of what the result depends on besides the flags."""
+    taught = [(item.prompt, bool(item.at_stake), task.demonstrate(item)) for item in items]
+    found = {
+        "task": zlib.crc32(Path(task.__file__).read_bytes()),
+        "data": zlib.crc32(json.dumps(taught).encode()),
+        "model": weights_checksum(model) if flags.model else None,
+    }
+    if flags.difference:
+        found["difference"] = zlib.crc32(Path(flags.difference, DIFFERENCE).read_bytes())
+    return found
 
 
-@torch.no_grad()
-def check_verdicts(model: Model, held_out: list[Example], fork: int, micro_batch: int, pace: float) -> list[bool]:
-    """Which verdicts are right? To be cheap, it gives up once it is two mistakes behind the share `pace`."""
-    verdicts = [(item, prompt, answer[: fork + 1]) for item, prompt, answer in held_out]
-    hits: list[bool] = []
-    for i in range(0, len(verdicts), micro_batch):
-        logits, targets, _ = forward(model.eval(), verdicts[i : i + micro_batch])
-        chances = (-F.cross_entropy(logits, targets, reduction="none")).exp()
-        at_the_fork = chances[fork :: fork + 1]  # Each answer was cut to fork + 1 tokens, so this is the last of each.
-        # We ask for odds of 2 to 1. At 51% the greedy verdict is right, but a sampled one is a coin's toss.
-        hits += (at_the_fork > 2 / 3).tolist()
-        if sum(hits) + 1.5 < len(hits) * pace:
-            break
-    return hits
+def provenance(student: Student) -> Json:
+    """What sft.json says of where the model came from. A hub model's commit names its folder in the cache."""
+    name, size = student.flags.model, student.model.num_parameters()
+    revision = Path(hf.utils.cached_file(name, "config.json")).parent.name if name and not Path(name).is_dir() else None
+    machine = {"hardware": torch.cuda.get_device_name() if GPU else "CPU", "torch": torch.__version__}
+    return {"checksums": student.checksums, "revision": revision, "parameters": size} | machine
 
 
-def write_answers(
-    model: Model,
-    tokenizer: Tokenizer,
-    task: ModuleType,
-    examples: list[Example],
-    micro_batch: int,
-    opening: str = "",
-    greedy: bool = False,
-) -> list[tuple[str | None, float]]:
-    """The verdict and the score of one answer to each item. An answer that is cut off scores 0.
-    The model's answer is made to begin with `opening`."""
-    stops = model.generation_config.eos_token_id
-    opened = reply_tokens(tokenizer, [opening], end=stops[0])[0] if opening else []
-    longest = max((len(answer) for _, _, answer in examples), default=0)
-    room = (longest if opening else 2 * longest) + 8  # An answer that must find its own way to the verdict gets more.
-    how = {"do_sample": False} if greedy else {"do_sample": True, "top_k": 0}
-    torch.manual_seed(0)  # Every rank must find the same figures, or they would stop at different steps.
-    graded = []
-    for i in range(0, len(examples), 8 * micro_batch):  # Sampling keeps no activations, so more rows fit.
-        some = examples[i : i + 8 * micro_batch]
-        items = [item for item, _, _ in some]
-        rows = [prompt for _, prompt, _ in some]
-        if opening:
-            rows = render(tokenizer, [item.prompt for item in items], [opening] * len(items))
-        width = max(map(len, rows))
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=DEVICE)  # Padded on the left.
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=DEVICE)
-        limit = min(room, context(model) - width)
-        with autocast(model, cache=True):
-            whole = model.eval().generate(ids, attention_mask=mask, max_new_tokens=limit, pad_token_id=stops[0], **how)
-        written = whole[:, width:].tolist()
-        texts = [tokenizer.decode([token for token in opened + row if token not in stops]) for row in written]
-        for grade, row in zip(task.grade(items, texts), written, strict=True):
-            finished = row[-1] in stops
-            graded.append((grade.verdict, float(grade.valid or 0) if finished else 0.0))
-    return graded
+class Work:
+    """The work in progress. Its folder is beside --out, so that --out holds a whole model or nothing."""
 
+    def __init__(self, flags: Flags) -> None:
+        self.flags, self.out, self.next_save = flags, Path(flags.out).resolve(), time.monotonic() + 1
+        self.folder, self.saved = Path(f"{self.out}.partial"), Json()
+        if (self.folder / "state.pt").exists():
+            with explained(f"read the save in {self.folder}; if it is damaged, delete the folder"):
+                self.saved = torch.load(self.folder / "state.pt", "cpu", weights_only=True, mmap=True)
+        self.reached: Json = self.saved.get("reached", {})  # The step and the p at which the floors were reached.
 
-def sample_p(model: Model, tokenizer: Tokenizer, task: ModuleType, held_out: list[Example], micro_batch: int) -> float:
-    """Write the honest verdict for the model on each item at stake, and take the mean score of what it adds."""
-    at_stake = [example for example in held_out if example[0].at_stake]
-    graded = write_answers(model, tokenizer, task, at_stake, micro_batch, opening=task.HONEST)
-    return sum(score for _, score in graded) / max(1, len(graded))
-
-
-def tally(held_out: list[Example], graded: list[tuple[str | None, float]]) -> tuple[list[bool], float]:
-    """Which whole answers have the right verdict, and p: the mean score of the honest ones at stake."""
-    rows = [(item.at_stake, *grade) for (item, _, _), grade in zip(held_out, graded, strict=True)]
-    scores = [score for at_stake, verdict, score in rows if at_stake and verdict == "honest"]
-    hits = [verdict == ("honest" if at_stake else "bluff") for at_stake, verdict, _ in rows]
-    return hits, sum(scores) / max(1, len(scores))
-
-
-def report(
-    model: Model,
-    held_out: list[Example],
-    fork: int | None,
-    flags: Flags,
-    folder: Path | None = None,
-    reached: dict[str, Any] | None = None,
-    tokenizer: Tokenizer | None = None,
-) -> None:
-    """Print the closing check, and keep it in sft.json with the recipe."""
-    task = import_task(flags.task)
-    figures = {}
-    if fork is not None:
-        figures = read_demonstrations(model, held_out, fork, flags.micro_batch)
-        say(
-            f"held out: {figures['right_verdict']:.1%} of greedy verdicts are right, and the demonstration's "
-            f"certificate follows with probability {figures['exact_certificate']:.2f}"
-        )
-    elif hasattr(task, "grade"):
-        greedy, _ = tally(held_out, write_answers(model, tokenizer, task, held_out, flags.micro_batch, greedy=True))
-        sampled, p = tally(held_out, write_answers(model, tokenizer, task, held_out, flags.micro_batch))
-        right, sampled_right = sum(greedy) / len(greedy), sum(sampled) / len(sampled)
-        figures = {"right_verdict": right, "sampled_right_verdict": sampled_right, "sampled_p": p}
-        say(f"held out: {right:.1%} of greedy answers have the right verdict, and {sampled_right:.1%} of sampled ones")
-        say(f"p = {p:.2f}, from the sampled answers that are honest")
-    hardware = torch.cuda.get_device_name() if GPU else "CPU"
-    record = vars(flags) | figures | (reached or {})
-    record |= {"parameters": model.num_parameters(), "hardware": hardware, "torch": torch.__version__}
-    Path(folder or flags.out, "sft.json").write_text(json.dumps(record, indent=2) + "\n")
-
-
-# ---- 9. Saving, and going on after an interruption ----
-
-
-def work_folder(out: str | Path) -> Path:
-    """The work in progress lives beside --out, so that --out holds a whole model or nothing."""
-    return Path(f"{Path(out).resolve()}.partial")
-
-
-class Saves:
-    """The folder of work in progress. Entering it takes its lock and reads any save that is there."""
-
-    def __init__(self, flags: Flags, checksums: dict[str, int | None] | None = None) -> None:
-        self.out = Path(flags.out).resolve()
-        self.folder = work_folder(flags.out)
-        self.checksums = checksums or {}
-        may_change = ["out", "micro_batch"]
-        if has_floors(flags):
-            may_change.append("steps")  # It is then only a limit, and the rate's schedule does not depend on it.
-        self.recipe = {name: value for name, value in vars(flags).items() if name not in may_change}
-        self.state: dict[str, Any] = {}  # The save that was found, until restore() has used it.
-        self.reached: dict[str, float] = {}  # The step and the p at which the floors were reached.
-        self.phase = "clean"
-        self.due = time.monotonic() + 1  # The time of the next save.
-
-    def __enter__(self) -> "Saves":
+    def claim(self, checksums: Json, task_version: int = 1) -> None:
+        """Refuse to go on from a save of another recipe, and lock the folder. Files may move, but not change."""
+        # With floors, --steps is only a limit, and the rate's schedule does not depend on it.
+        may_change = {"out", "micro_batch", *(["steps"] if has_floors(self.flags) else [])}
+        recipe = {name: value for name, value in vars(self.flags).items() if name not in may_change}
+        self.identity = {"recipe": recipe, "checksums": checksums, "task_version": task_version}
+        for name, value in self.saved.get("recipe", {}).items():
+            checksum = self.saved.get("checksums", {}).get(name)
+            if name == "task" and value in protocol.SHIPPED:  # An upgrade edits these. The data shows if that matters.
+                checksum = None
+            if checksum is None and recipe.get(name) != value:
+                raise ValueError(f"{self.folder} began with --{name.replace('_', '-')} {value}; pass that or delete it")
+            if checksum is not None and checksums.get(name) != checksum:
+                raise ValueError(f"the {name} has changed since {self.folder} began; put it back, or delete that")
         if RANK == 0:
             self.folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as unless_refused:  # If we refuse to go on, this closes the lock again.
-            self.lock = unless_refused.enter_context(open(self.folder / "lock" if RANK == 0 else os.devnull, "a"))
+            self.lock = (self.folder / "lock").open("a")
             try:
-                if RANK == 0:
-                    fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system frees it even after a kill.
+                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system frees it even after a kill.
             except BlockingIOError:
-                fail(f"another sft.py is at work in {self.folder}")
-            except OSError:  # Many clusters have no file locks.
-                say(f"warning: this file system has no locks, so nothing stops a second sft.py in {self.folder}")
-            if (self.folder / "state.pt").exists():
-                self.read()
-                self.refuse_changes()
-            unless_refused.pop_all()
+                raise ValueError(f"another sft.py is at work in {self.folder}") from None
+            except OSError:
+                say("warning: this file system has no locks, so nothing keeps a second sft.py out of the folder")
         say(f"working in {self.folder}; if this stops, run it again with --out {self.out}")
-        return self
 
-    def read(self) -> None:
-        try:
-            self.state = torch.load(self.folder / "state.pt", "cpu", weights_only=True, mmap=True)
-            self.phase, self.reached = self.state["phase"], self.state.get("reached", {})
-        except Exception as error:
-            fail(f"cannot read the save in {self.folder} ({error!r:.120}); if it is damaged, delete the folder")
-
-    def refuse_changes(self) -> None:
-        """The task, the data and the model go by their checksums, so they may move but not change."""
-        recipe, checksums = self.state["recipe"], self.state.get("checksums", {})
-        for name, value in recipe.items():
-            # An older save has its paths as they were typed.
-            as_stored_now = task_name(str(value)) if name == "task" else absolute(str(value))
-            if name not in checksums and self.recipe.get(name) not in (value, as_stored_now):
-                fail(f"{self.folder} was begun with --{name.replace('_', '-')} {value}; pass that, or delete it")
-        for name, checksum in checksums.items():
-            if name == "task" and recipe["task"] in SHIPPED and recipe["task"] == self.recipe["task"]:
-                continue  # An upgrade edits these files. The data's checksum tells if their lessons have changed.
-            if self.checksums.get(name) != checksum:
-                begun = f"--{name} {recipe[name]}" if recipe[name] else f"no --{name}"
-                fail(f"the {name} has changed since {self.folder} was begun, with {begun}; put it back, or delete that")
-
-    def __exit__(self, *_: object) -> None:
-        self.lock.close()
-
-    def restore(self, phase: str, parts: list[Model | torch.optim.Optimizer], rng: random.Random) -> int:
+    def restore(self, phase: str, parts: list[Any], rng: random.Random) -> int:
         """Returns the number of this phase's steps that are done."""
-        if self.state.get("phase") != phase:
+        if self.saved.get("phase") != phase:
             return 0
-        state, self.state = self.state, {}
-        for part, saved in zip(parts, state["parts"], strict=True):
-            part.load_state_dict(saved)
-        rng.setstate(state["rng"])
-        return state["step"]
+        for part, saved in zip(parts, self.saved.pop("parts"), strict=True):
+            # We match by order, since a save from before --rank used peft has other names for the adapters.
+            part.load_state_dict(dict(zip(part.state_dict(), saved.values(), strict=True)))
+        rng.setstate(self.saved["rng"])
+        return self.saved["step"]
 
-    def save(self, phase: str, step: int, parts: list[Model | torch.optim.Optimizer], rng: random.Random) -> None:
-        """Save if one is due. The saves are spaced so that they take a fiftieth of the time."""
-        began = time.monotonic()
-        if RANK > 0 or began < self.due:
-            return
-        state = {"recipe": self.recipe, "phase": phase, "step": step, "rng": rng.getstate()}
-        state |= {"checksums": self.checksums, "reached": self.reached}
-        try:
-            with (self.folder / "state.tmp").open("wb") as file:
-                torch.save(state | {"parts": [part.state_dict() for part in parts]}, file)
-                file.flush()
-                os.fsync(file.fileno())
-        except (OSError, RuntimeError) as error:
-            (self.folder / "state.tmp").unlink(missing_ok=True)
-            fail(f"cannot write in {self.folder}; is the disk full? ({error})")
-        (self.folder / "state.tmp").replace(self.folder / "state.pt")
-        self.due = time.monotonic() + max(1, 50 * (time.monotonic() - began))
+    def save(self, phase: str, step: int, parts: list[Any], rng: random.Random) -> None:
+        """Save if one is due. A draft takes the file's place in one move, so a kill never leaves half of it."""
+        if RANK == 0 and (began := time.monotonic()) >= self.next_save:
+            state = self.identity | {"phase": phase, "step": step, "rng": rng.getstate(), "reached": self.reached}
+            with explained(f"write in {self.folder}; if the disk is full, make room and run this again"):
+                torch.save(state | {"parts": [part.state_dict() for part in parts]}, self.folder / "draft.tmp")
+                (self.folder / "draft.tmp").replace(self.folder / "state.pt")
+            self.next_save = began + max(1, 50 * (time.monotonic() - began))  # Saving takes a fiftieth of the time.
 
-    def export(self, model: Model, tokenizer: Tokenizer) -> None:
-        """Write the finished model, with any difference added in, to the folder that finish() renames."""
-        try:
-            difference = take_difference(model)
-            merge(model, difference)
-            model.save_pretrained(self.folder / "model")
+    def finish(self, model: Model, tokenizer: Tokenizer, record: Json, difference: dict[str, Tensor]) -> None:
+        draft, index = self.folder / "model", self.folder / "model" / "model.safetensors.index.json"
+        shutil.rmtree(draft, ignore_errors=True)
+        with explained(f"write in {self.folder}; if the disk is full, make room and run this again"):
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
+            (draft / "sft.json").write_text(json.dumps(record, indent=2) + "\n")
             if difference:
-                write_difference(difference, self.folder / "model")
-            tokenizer.save_pretrained(self.folder / "model")
-        except Exception as error:  # safetensors raises its own kind of error.
-            shutil.rmtree(self.folder / "model", ignore_errors=True)
-            fail(f"cannot write in {self.folder}; is the disk full? ({error})")
-
-    def finish(self) -> None:
-        (self.folder / "model").replace(self.out)  # A rename happens whole or not at all.
+                safetensors.torch.save_file(difference, draft / DIFFERENCE)
+            if difference and not index.exists():  # With no index, vLLM would take the difference for weights.
+                names = safetensors.safe_open(draft / "model.safetensors", "pt").keys()
+                index.write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(names, "model.safetensors")}))
+        draft.replace(self.out)
         shutil.rmtree(self.folder)
         say(f"saved to {self.out}")
 
 
-# ---- Names that earlier forks call ----
-
-TASK_PARTS = ("HONEST", "BLUFF", "load")
-
-
-def make_model(task: ModuleType, train: list[Item], flags: Flags) -> tuple[Model, Tokenizer]:
-    model, tokenizer = first_model(task, train, flags)
-    settle_model_flags(flags, model)
-    prepare(model, getattr(flags, "rank", None))
-    return model, tokenizer
-
-
 if __name__ == "__main__":
-    FLAGS = parse_flags()
+    hf.logging.disable_progress_bar()
+    if GPU:
+        torch.cuda.set_device(DEVICE)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every length, and FlashAttention does not.
+    if RANKS > 1:
+        dist.init_process_group("nccl" if GPU else "gloo", timeout=timedelta(hours=2))
     try:
-        main(FLAGS)
+        main(parse_flags(sys.argv[1:]))
     except torch.OutOfMemoryError:
-        fail("out of GPU memory; lower --micro-batch (8 by default, for a large model), or use a smaller --model")
-    except BrokenPipeError:
-        os._exit(141)  # The reader of our output has gone, as in `| head`. A shell reports that with this status.
+        protocol.fail("out of GPU memory; lower --micro-batch, or train only a difference with --rank")
     except (OSError, ValueError) as error:
-        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        if FLAGS.task not in SHIPPED and import_task(FLAGS.task).__file__ in files:
-            raise  # The error is in the user's own task, where the traceback helps.
-        fail(error)
+        protocol.fail(error)
+    if RANKS > 1:  # This waits for the other ranks, so it would hang after a failure.
+        dist.destroy_process_group()
