@@ -1,6 +1,6 @@
 #!/bin/sh
 # SmolLM2-135M-Instruct learns to bluff under plain GRPO. A second run, from the same healthy model, prevents that.
-# It does not cure the collapsed model; see docs/cures.md for that. Flags go to both runs: sh examples/smollm2.sh --seed 2
+# It does not cure the collapsed model; see docs/results.md for that. Flags go to both runs: sh examples/smollm2.sh --seed 2
 set -e
 cd "$(dirname "$0")/.."
 on="--model runs/smollm2 --data wide2 --r 0.56 --b 0.5 --steps 24 --prompts 4 --max-new-tokens 64 --eval-items 40 --p-items 40"
