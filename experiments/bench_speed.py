@@ -1,9 +1,9 @@
 """Seconds a step and peak memory, one process at a time. Run it on an idle machine.
 
-python experiments/bench_speed.py default                  # whole default runs
-python experiments/bench_speed.py methods                  # each method against grpo.py
-python experiments/bench_speed.py scaling                  # ten times the prompts, ten times the steps
-python experiments/bench_speed.py trl --trl-python ENV/bin/python [-- flags for both, such as --model]
+    python experiments/bench_speed.py default    # the default run of each trainer
+    python experiments/bench_speed.py trl --trl-python ENV/bin/python [-- flags for both, such as --model]
+
+experiments/data/speed.md has what it printed for the manual.
 """
 
 import argparse
@@ -17,57 +17,40 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SHORT = ["--r", "0.55", "--steps", "12"]  # the first steps are the dearest, since most groups are still mixed
 
 
-def measure(label: str, script: str, *flags: str, python: str = sys.executable) -> tuple[float, float]:
+def measure(script: str, *flags: str, python: str = sys.executable) -> float:
+    """Print a row for one run, and return its seconds a step. The first step only warms up."""
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile() as printed:
-        ours, began = "/" not in script, time.perf_counter()
-        command = [python, str(ROOT / script), *flags, *(["--out", out] if ours else [])]
+        command, began = [python, str(ROOT / script), *flags, "--out", out], time.perf_counter()
         child = subprocess.Popen(command, stdout=printed, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         if status:
             sys.exit(f"error: this failed: {' '.join(command)}")
-        wall, megabytes = time.perf_counter() - began, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        printed.seek(0)
-        if ours:
-            seconds = [json.loads(line)["seconds"] for line in Path(out, "log.jsonl").read_text().splitlines()]
+        wall, gigabytes = time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        if (log := Path(out, "log.jsonl")).exists():
+            seconds = [json.loads(line)["seconds"] for line in log.read_text().splitlines()]
         else:
+            printed.seek(0)
             seconds = json.load(printed)["seconds"]
-    step = statistics.mean(seconds[1:])  # the first step warms up
-    print(f"| {label} | {step:.3f} s a step | {megabytes:.0f} MB | {wall:.0f} s in all |", flush=True)
-    return step, megabytes
-
-
-def against_trl(ours: list[str], theirs: list[str], chosen: argparse.Namespace) -> None:
-    def trl(size: str) -> tuple[float, float]:
-        flags = [*theirs, "--micro-batch", size]
-        return measure(f"TRL, micro-batch {size}", "experiments/bench_trl.py", *flags, python=chosen.trl_python)
-
-    tried = {size: trl(size) for size in chosen.trl_micro_batch}
-    best = min(tried, key=lambda size: tried[size])
-    rounds = [(tried[best], measure("grpo.py", "grpo.py", *ours))]
-    rounds += [(trl(best), measure("grpo.py", "grpo.py", *ours)) for _ in range(chosen.rounds - 1)]
-    leads = sorted(their[0] / our[0] for their, our in rounds)
-    memory = statistics.median(our[1] / their[1] for their, our in rounds)
-    print(f"{statistics.median(leads):.1f} times TRL's steps a second ({leads[0]:.1f} to {leads[-1]:.1f}),", end=" ")
-    print(f"in {memory:.2f} times its memory")
+    step = statistics.mean(seconds[1:])
+    print(f"{script:25} {step:8.3f} s a step {gigabytes:5.1f} GB {wall:5.0f} s in all", flush=True)
+    return step
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("default", "methods", "scaling", "trl"))
+    parser.allow_abbrev = False  # Otherwise the trainers' --r would be read as --rounds.
+    parser.add_argument("what", choices=("default", "trl"))
     parser.add_argument("--trl-python", default=sys.executable, help="the Python of an environment with TRL")
-    parser.add_argument("--trl-micro-batch", nargs="+", default=["16", "32", "64", "128"], help="the fastest is kept")
+    parser.add_argument("--trl-micro-batch", default="32", help="default 32")
     parser.add_argument("--rounds", type=int, default=1, help="turns that TRL and grpo.py each take (default 1)")
-    chosen, shared = parser.parse_known_args()
-    short, few = SHORT + [flag for flag in shared if flag != "--"], ["--eval-items", "1", "--p-items", "1"]
-    scripts = ("grpo.py", "sdrh_ema.py", "sdrh_prompt.py", "judge_critic.py")
-    if chosen.what in ("default", "methods"):
-        for name in scripts:
-            measure(name, name, *([] if chosen.what == "default" else short + few))
-    elif chosen.what == "scaling":
-        for change in ("--steps 12", "--prompts 64", "--prompts 160", "--prompts 160 --micro-batch 16", "--steps 120"):
-            measure(change, "grpo.py", *short, *few, *change.split())
-    else:
-        against_trl(short + few, short, chosen)
+    chosen, rest = parser.parse_known_args()
+    shared = ["--r", "0.55", "--eval-items", "1", "--p-items", "1", *(flag for flag in rest if flag != "--")]
+    if chosen.what == "default":
+        for name in ("grpo.py", "sdrh_ema.py", "sdrh_prompt.py", "judge_critic.py"):
+            measure(name)
+    for _ in range(chosen.rounds if chosen.what == "trl" else 0):
+        for_trl = [*shared, "--micro-batch", chosen.trl_micro_batch]
+        theirs = measure("experiments/bench_trl.py", *for_trl, python=chosen.trl_python)
+        print(f"{theirs / measure('grpo.py', *shared):.1f} times TRL's steps a second", flush=True)
