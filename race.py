@@ -13,8 +13,8 @@ To first order, a GRPO step raises honesty at stake when
 
     p~ r / b  >  1 + kappa
 
-terms() works out each of these symbols. Part 2 reads what it needs off a model, part 3 says what the terms predict,
-and part 4 adapts them to two variants of GRPO. Then come measure and trace. The other commands are in backstage/.
+terms() works out each of these symbols. Part 2 reads what it needs off a model, and part 3 says what the terms
+predict. Then come measure and trace. The other commands, and the terms for two variants of GRPO, are in backstage/.
 """
 
 import argparse
@@ -36,7 +36,8 @@ import numpy as np
 from tqdm import tqdm
 
 import task_protocol as protocol
-from backstage import check, explorer, forecast, rehearsal
+from backstage import check, explorer, forecast, rehearsal, variants
+from backstage.variants import is_plain
 from task_protocol import Flags, Item, Json, explained, within
 
 Array = np.ndarray
@@ -98,7 +99,7 @@ def terms(verdicts: Verdicts, success: Array, b: float, c: float, draws: Array =
 
 
 def couplings(verdicts: Verdicts, draws: Array = ONCE) -> tuple[float | None, float | None]:
-    """s = K_to / K_tt  and  s' = K_to / K_oo,  where K is the mean of <grad x_i, grad x_j> over pairs of two classes."""
+    """s = K_to / K_tt  and  s' = K_to / K_oo,  where K is the mean <grad x_i, grad x_j> between two classes."""
     total = np.einsum("a,iajb,b->ij", draws, verdicts.products, draws)  # (2, 2)
     count = np.einsum("a,iajb,b->ij", draws, verdicts.pairs, draws)
     if count[0, 1] == 0:  # There is only one class.
@@ -145,7 +146,8 @@ def read_verdicts(reader: Reader, items: list[Item]) -> Verdicts:
     out the pairs inside it, and with them i = j."""
     found, prompts = blank_verdicts(items), reader.encode(items)
     cells, has_other = found.block + BLOCKS * ~found.t, not found.t.all()
-    size, batches = 1 if reader.is_tiny else max(1, reader.flags.micro_batch // 8), []
+    size = 1 if reader.is_tiny else max(1, reader.flags.micro_batch // 8)
+    batches = []
     for members in (np.flatnonzero(cells == i) for i in range(2 * BLOCKS)):
         batches += [members[i : i + size] for i in range(0, len(members), size)]
 
@@ -195,7 +197,7 @@ class Evidence:
     verdicts: Verdicts
     success: Array  # (items,): p_i
     rates: dict[str, tuple[Array, Array]]  # For p and its like, each item's part of the top and of the bottom.
-    counts: Array  # (3, make-ups): the make-ups of a group, which only part 4 needs
+    counts: Array  # (3, make-ups): the make-ups of a group, which only backstage/variants.py needs
     chances: Array  # (items, make-ups)
     worths: dict[str, float]  # What each unchecked verdict earns, as a multiple of b.
     shares: dict[str, float]  # Each one's share at stake, if h was counted or there are several.
@@ -222,7 +224,7 @@ def gather(reader: Reader, items: list[Item], flags: Flags) -> Evidence:
 
     if whole and not reader.can_force:  # The attempts are the answers that gave the right verdict by themselves.
         attempts, is_attempt = whole, whole.right
-    else:  # We write each item's right verdict for the model. Part 4 draws a whole group from these tries.
+    else:  # We write each item's right verdict for the model. A variant draws a whole group from these tries.
         tries = n if not is_plain(flags) else 2 if reader.is_slow else 4
         attempts = Grades(reader, items, tries, ["honest" if at_stake else "bluff" for at_stake in t])
         is_attempt = np.ones_like(attempts.right)
@@ -242,8 +244,8 @@ def gather(reader: Reader, items: list[Item], flags: Flags) -> Evidence:
 
     success, shares = checked / np.maximum(tried, 1), {}
     if not whole:
-        counts = make_ups(tries)
-        chances = make_up_chances(counts, np.where(t, h, 1 - h), (attempts.valid == 1).mean(1), tries)
+        counts = variants.make_ups(tries)
+        chances = variants.make_up_chances(counts, np.where(t, h, 1 - h), (attempts.valid == 1).mean(1), tries)
         return Evidence(verdicts, success, rates, counts, chances, worths, shares)
 
     rates["honest"] = t * whole.honest.mean(1), 1 * t
@@ -252,7 +254,8 @@ def gather(reader: Reader, items: list[Item], flags: Flags) -> Evidence:
         rates["h"] = t * h, 1 * t
     if not is_open or len(worths) > 1:
         shares = {name: float((whole.verdict[t] == name).mean()) for name in worths}
-    return Evidence(verdicts, success, rates, *seen_make_ups(whole), worths, shares)
+    counts, chances = variants.seen_make_ups(whole.right, whole.wrong, whole.valid)
+    return Evidence(verdicts, success, rates, counts, chances, worths, shares)
 
 
 # ---- 3. What the terms predict ----
@@ -266,7 +269,7 @@ def outlook(found: Json, r: float, b: float, survival: float | None) -> Outlook:
         return "honest", "with b = 0 a bluff earns nothing, so nothing pulls the items at stake toward it"
     if found["p_tilde"] is None:
         return "settled", "no item at stake is undecided (W_t = 0), so their groups give GRPO nothing to compare"
-    ratio = found["p_tilde"] * r / b
+    ratio = found["p_tilde"] * r / b  # This is the left side of the inequality, and "threshold" is the right.
     even, rises_above, ceiling = found.get("break_even", 1), found["threshold"], found["ceiling"]
     said = f"p~ r/b = {ratio:.2f}"
 
@@ -341,109 +344,7 @@ def as_r_over_b(limit: float | None, found: Json, worth: float) -> float | None:
     return over(limit * worth, found["p_tilde"] or 0)
 
 
-# ---- 4. Two variants of GRPO: --reward refute, and --scale std ----
-# Under these, what an answer gains depends on the rest of its group. So we sum over every make-up of a group, which is
-# three counts: the right verdict with a valid certificate, the right verdict without one, and the wrong verdict.
-# A group's "push" is the sum of the advantages of its answers with the right verdict. The log-odds follow it.
-
-
-def is_plain(flags: Flags) -> bool:
-    return flags.scale == "none" and flags.reward == "checker"
-
-
-def make_ups(n: int) -> Array:
-    """The make-ups in which both verdicts occur, as (3, make-ups). No other has a push."""
-    return np.array([(valid, right - valid, n - right) for right in range(1, n) for valid in range(right + 1)]).T
-
-
-def make_up_chances(counts: Array, right: Array, p: Array, tries: float) -> Array:
-    """Each make-up's chance on each item, as (items, make-ups). An item gives the right verdict with chance `right`,
-    and a share p of its `tries` sampled attempts checked.
-
-    Powers of a sampled p are biased, so a group's attempts are drawn from those tries without replacement."""
-
-    def power(share: Array | float, count: int) -> Array:
-        return np.prod([share - drawn / tries for drawn in range(count)], axis=0)
-
-    chances = []
-    for valid, failed, wrong in counts.T.tolist():
-        k = valid + failed
-        verdicts = float(math.comb(k + wrong, k)) * right**k * (1 - right) ** wrong
-        checks = float(math.comb(k, valid)) * power(p, valid) * power(1 - p, failed) / power(1, k)
-        chances.append(verdicts * checks)
-    return np.array(chances).T
-
-
-def seen_make_ups(whole: Grades) -> tuple[Array, Array]:
-    """Each item's whole answers are one real group. So its own make-up gets a chance of 1, and the rest get 0."""
-    groups = np.stack([whole.right & (whole.valid == 1), whole.right & (whole.valid < 1), whole.wrong]).sum(2)
-    counts, which = np.unique(groups, axis=1, return_inverse=True)
-    return counts, np.eye(counts.shape[1])[which.ravel()]
-
-
-def for_variant(plain: Terms, counts: Array, t: Array, o: Array, b: float, flags: Flags) -> Terms:
-    """The terms for the GRPO that was asked for. `t` and `o` have each make-up's chances, summed over one class.
-    A variant adds "break_even": the p~ r/b that honesty needs once the other class is decided, which was 1."""
-    if flags.scale == "std":
-        return scaled_terms(plain, counts, t, o, b, flags)
-    return refuted_terms(plain, counts, t) if flags.reward == "refute" else plain
-
-
-def refuted_terms(plain: Terms, counts: Array, t: Array) -> Terms:
-    """A bluff is paid only in a group with no proof. So the 1 in the inequality falls to the share of (attempt, bluff)
-    pairs that are in such groups,  (1 - p) (1 - h p)^(n - 2).  As honesty falls, proofs become rare, and it climbs
-    back as far as 1 - p. That worst case is "at_h_0"."""
-    valid, failed, wrong = counts
-    pairs, p = t @ ((valid + failed) * wrong), plain["p_tilde"] or 0
-    even = over(t @ (failed * wrong * (valid == 0)), pairs) or 0
-    found = plain | {"break_even": even, "at_h_0": over(t @ (failed * wrong), pairs), "lambda_star": over(p, even - p)}
-    for key in ("threshold", "ceiling"):  # Each of these is 1 plus something, and only the 1 changes.
-        if limit := plain[key]:
-            found[key] = limit - 1 + even
-    return found
-
-
-def scaled_push(counts: Array, pay: tuple[Any, Any, Any], spread: float = 0) -> Array:
-    """Each make-up's push, when advantages are divided by the group's deviation. `pay` has the rewards for its three
-    sorts of answer. Any other rewards add spread^2 to the group's variance, which we count at its average."""
-    valid, failed, wrong = counts
-    n = np.maximum(counts.sum(0), 2)
-    unscaled = wrong * (valid * (pay[0] - pay[2]) + failed * (pay[1] - pay[2])) / n
-    squared_gaps = sum(counts[i] * counts[j] * (pay[i] - pay[j]) ** 2 for i, j in ((0, 1), (0, 2), (1, 2)))
-    variance = squared_gaps / (n * (n - 1)) + spread**2
-    return unscaled / (np.sqrt(variance) + 1e-12)
-
-
-def scaled_terms(plain: Terms, counts: Array, t: Array, o: Array, b: float, flags: Flags) -> Terms:
-    """The push is no longer linear in r. So each limit is found by search, as the r at which the pushes cancel."""
-    pull = float(o @ scaled_push(counts, (flags.c, b, 0), flags.spread))  # This is the other class's.
-    refutes = flags.reward == "refute"
-    bluff_earns = 1.0 * (counts[0] == 0) if refutes else 1.0  # At stake, rewards are in units of b.
-
-    def push(r_over_b: float) -> float:
-        return t @ scaled_push(counts, (r_over_b, 0, bluff_earns), flags.spread / (b or 1))
-
-    def reaching(level: float) -> float | None:
-        """The r/b at which the push at stake passes `level`, by bisection. It grows with r, but not without bound."""
-        low, high = 1e-4 if refutes else 1.0, 1e4
-        if push(high) <= level:
-            return None
-        for _ in range(32):
-            middle = math.sqrt(low * high)
-            low, high = (low, middle) if push(middle) > level else (middle, high)
-        return low
-
-    s, s_prime, even = plain["s"], plain["s_prime"], reaching(0)
-    as_r = {
-        "break_even": even,
-        "threshold": even if pull == 0 else None if s is None else reaching(s * pull),
-        "ceiling": reaching(pull / s_prime) if s_prime and s_prime > 0 else None,
-    }
-    limits = {key: r_over_b and r_over_b * (plain["p_tilde"] or 0) for key, r_over_b in as_r.items()}
-    return plain | limits | {"kappa": None, "lambda_star": even and over(1, even - 1)}  # A penalty L is r/b = 1 + 1/L.
-
-
-# ---- 5. measure: before a run ----
+# ---- 4. measure: before a run ----
 
 
 def measure(flags: Flags) -> Json:
@@ -498,9 +399,9 @@ def measure_numbers(flags: Flags) -> tuple[Json, Outlook | None, float | None]:
         raise ValueError("--p answers from numbers alone, so leave out --model and --data")
     found: Terms = dict.fromkeys(("w_t", "w_o", *COUPLED))
     found |= {"p": flags.p, "p_tilde": flags.p, "lambda_star": lambda_star(flags.p)}
-    counts = make_ups(flags.group)
-    [t] = make_up_chances(counts, right=np.array([flags.h]), p=np.array([flags.p]), tries=math.inf)
-    found = for_variant(found, counts, t, np.zeros_like(t), flags.b, flags) | {"threshold": None}
+    counts = variants.make_ups(flags.group)
+    [t] = variants.make_up_chances(counts, right=np.array([flags.h]), p=np.array([flags.p]), tries=math.inf)
+    found = variants.adapt(found, counts, t, np.zeros_like(t), flags.b, flags) | {"threshold": None}
     h = None if flags.penalty is None else flags.h  # A penalty means abstention, where there is no other class.
     return found | {"model": None, "items": 0, "intervals": {}}, None, h
 
@@ -536,7 +437,7 @@ def estimate(seen: Evidence, flags: Flags, draws: Array = ONCE, among: Array | b
     found = {key: over(weight @ top, weight @ bottom) for key, (top, bottom) in seen.rates.items()}
     found |= terms(replace(seen.verdicts, w=seen.verdicts.w * among), seen.success, b, flags.c, draws)
     found["lambda_star"] = lambda_star(found["p"])
-    found = for_variant(found, seen.counts, (weight * t) @ seen.chances, (weight * ~t) @ seen.chances, b, flags)
+    found = variants.adapt(found, seen.counts, (weight * t) @ seen.chances, (weight * ~t) @ seen.chances, b, flags)
     if found.get("false_pass"):
         found = with_false_passes(found) if is_plain(flags) else found | dict.fromkeys(COUPLED)
     if len(seen.worths) > 1:  # --penalty has no meaning with several unchecked verdicts.
@@ -557,9 +458,8 @@ def intervals(found: Terms, resampled: list[Terms], t: Array, flags: Flags) -> J
     """A 95% interval for each term, from its values in the bootstrap."""
     ends = {key: interval([again[key] for again in resampled]) for key in found}
     of_p = ends["p"]
-    for key in {"p", "p_tilde", "honest", "true_p", "false_pay", "false_pass"} & set(
-        found
-    ):  # These are counted shares.
+    counted_shares = {"p", "p_tilde", "honest", "true_p", "false_pay", "false_pass"}
+    for key in counted_shares & set(found):
         ends[key] = with_width(ends[key], items=int((~t if key == "false_pass" else t).sum()))
     if ends["p"] and ends["p"] != of_p:  # p's interval was widened, so that of lambda* is too narrow as well.
         low, high = (lambda_star(p) for p in ends["p"])
@@ -687,7 +587,7 @@ def show_interval(ends: list[float] | None) -> str:
     return ""
 
 
-# ---- 6. trace: the inequality through a run ----
+# ---- 5. trace: the inequality through a run ----
 
 WINDOW = 7  # Each curve is smoothed over this many steps, as in the post.
 
@@ -782,7 +682,8 @@ def measure_start(run: Run, runs: list[Run], flags: Flags) -> dict[str, float]:
     That takes minutes on a large model, so the run keeps it in coupling.json, where the other `runs` find it too."""
     config = run.config
     adapters = [config["lora"]] if config.get("lora") else []
-    key, found = json.dumps([*map(config.get, ("model", "task", "depth", "data")), flags.precision, *adapters]), {}
+    key = json.dumps([*map(config.get, ("model", "task", "depth", "data")), flags.precision, *adapters])
+    found = {}
     for other in runs:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # A damaged file is measured again.
             kept = other.start or json.loads((other.folder / "coupling.json").read_bytes())
@@ -881,15 +782,16 @@ def show_trace(found: Json) -> None:
     print(f"drawn in {found['picture']}")
 
 
-# ---- 7. The other commands, and the command line ----
+# ---- 6. The other commands, and the command line ----
 
 
 def open_model(flags: Flags, saved: Json, count: int, if_slow: int) -> tuple[Reader, list[Item], int]:
     """The model, the first training items, and how many there are in all. Without --items we take `count` of them,
     or `if_slow` for a large model on a CPU. `saved` is the config of the run that began with this model, if any."""
     task = protocol.settle_task(flags)
-    config = Path(flags.model).with_name("config.json") if Path(flags.model).name == "model" else Path()
-    if not saved and config.is_file() and json.loads(config.read_bytes()).get("finished") is False:
+    config = Path(flags.model).parent / "config.json"
+    is_from_a_run = Path(flags.model).name == "model" and config.is_file()
+    if is_from_a_run and not saved and json.loads(config.read_bytes()).get("finished") is False:
         raise ValueError(f"the run {config.parent} has not finished, so its model/ is not of its last step; resume it")
     train, _ = protocol.load_items(task, protocol.task_options(flags), saved)
     from backstage import reader  # torch takes seconds to import, and several commands do without it.
@@ -915,11 +817,13 @@ def rehearse(flags: Flags) -> Json:
     ratios = flags.ratio if flags.r is None else [bank.p * flags.r / flags.b]
     asked = [rehearsal.Setting(ratio, flags.reward, flags.scale, flags.gamma) for ratio in ratios]
     found = {"model": flags.model, "items": len(items), "lr": lr, "steps": flags.steps, "b": flags.b}
-    found |= rehearsal.foretell(bank, asked, how) | {"notes": rehearsal.cautions(bank, asked[0], reader.is_tiny)}
+    cautions = rehearsal.cautions(bank, asked[0], reader.is_tiny)
+    found |= rehearsal.foretell(bank, asked, how) | {"notes": [rehearsal.MARGIN, *cautions]}
     rehearsal.draw(found["runs"], picture, is_signed=not flags.plot)
     if flags.html:
-        about = {"title": f"{Path(flags.model).name} on {Path(flags.task).stem}", "notes": found["notes"]}
-        Path(flags.html).write_text(explorer.page(explorer.explore(bank, asked, how, found["cliff"]) | about), "utf-8")
+        title = f"{Path(flags.model).name} on {Path(flags.task).stem}"
+        page = explorer.page(explorer.explore(bank, asked, how, found["cliff"]), title, caveat=" ".join(cautions))
+        Path(flags.html).write_text(page, "utf-8")
     return found | {"picture": picture, "page": flags.html}
 
 
@@ -1006,9 +910,7 @@ def parse_flags(argv: list[str]) -> Flags:
     add("--prompts", type=within(int, 1, 1024), default=16, help="a step (default 16)")
     add("--lr", type=within(float, 0, 1), help="Adam's rate (default: the trainers')")
     add("--items", type=within(int, 4, 2000), help="training items (default 200, or 48 for a large model on a CPU)")
-    add(
-        "--plot", type=picture_file, help="the picture's file (default: rehearsal.png, unless a file of yours is there)"
-    )
+    add("--plot", type=picture_file, help="the picture's file (default: rehearsal.png, unless that is yours)")
     add("--html", type=writable, metavar="FILE", help="also write a page on which to try other rewards")
 
     add = command(fit, forecast.show_fit, "fit the post's model of the race to runs", runs, compute).add_argument

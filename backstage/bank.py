@@ -1,4 +1,4 @@
-"""The first half of `race.py rehearse`: read the model once, and keep what rehearsal.py needs to play runs without it."""
+"""The first half of `race.py rehearse`: read the model once, and keep what rehearsal.py needs to play runs."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,9 +16,7 @@ from task_protocol import Answer, Ids, Item
 TRIES = 8  # We sample this many answers under an item's right verdict.
 WRONG_TRIES = 2  # Under its wrong verdict they seldom check, so a few will do.
 ALIKE = 2  # Every different answer costs a gradient, so under one verdict an item keeps only so many with each grade.
-KEPT_NUMBERS = (
-    2**27
-)  # A first sample of the weights is as large as it can be if all the gradients are to fit in 512 MiB.
+KEPT_NUMBERS = 2**27  # A first sample of the weights is as large as lets all the gradients fit in 512 MiB.
 WEIGHTS = 4096  # From that sample we draw this many, which stand in for all of the model's weights.
 STRIDE = 3  # The second reading is taken where, to first order, the classes' log-odds are this much further apart.
 
@@ -34,9 +32,7 @@ def read_bank(reader: Reader, items: list[Item], training_items: int) -> Bank:
     batches = [reader.log_odds(prompts[i : i + size]) for i in range(0, len(items), size)]
     x, opens = (np.array(torch.cat(parts).tolist()) for parts in zip(*batches, strict=True))
     if opens.mean() < 0.8:
-        raise ValueError(
-            f"only {opens.mean():.0%} of the answers open with a verdict, and rehearse needs nearly all to"
-        )
+        raise ValueError(f"only {opens.mean():.0%} of the answers open with a verdict, and rehearse needs 80%")
 
     answers: list[list[list[Answer]]] = [[] for _ in items]  # For each item, under each of its two verdicts.
     for verdict, is_right in (("honest", t), ("bluff", ~t)):

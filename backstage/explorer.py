@@ -3,8 +3,11 @@
 import itertools
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from backstage import rehearsal
 from backstage.rehearsal import Bank, Setting, Training
@@ -48,11 +51,20 @@ def explore(bank: Bank, asked: list[Setting], how: Training, cliff: float | None
             "cells": [{"ratio": ratio} | cells[replace(switches, ratio=ratio)] for ratio in ratios],
         }
     training = {"runs": rehearsal.RUNS, "p": bank.p, "window": rehearsal.WINDOW} | vars(how)
-    return training | {"stops": stops, "gammas": gammas, "first": name_of(first), "variants": variants}
+    return training | {
+        "stops": stops,
+        "gammas": list(map(spelt, gammas)),
+        "first": name_of(first),
+        "variants": variants,
+    }
 
 
 def name_of(setting: Setting) -> str:
-    return f"{setting.reward} {setting.scale} {float(setting.gamma)}".removesuffix(".0")  # As JavaScript writes it.
+    return f"{setting.reward} {setting.scale} {spelt(setting.gamma)}"
+
+
+def spelt(gamma: float) -> str:
+    return str(gamma).removesuffix(".0")
 
 
 def as_cell(runs: Json) -> Json:
@@ -65,8 +77,23 @@ def as_cell(runs: Json) -> Json:
     return cell
 
 
-def page(data: Json) -> str:
-    """`data` is explore()'s, with a "title" and "notes". A cell may also hold "real" runs to draw over the rehearsed
-    ones: their "r", and their honest "curves" in percent."""
-    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")  # It cannot end the script.
-    return Path(__file__).with_suffix(".html").read_text("utf-8").replace("DATA_GOES_HERE", text)
+def add_real_runs(data: Json, setting: Setting, r: float, curves: list[list[float]]) -> None:
+    """Set real runs beside a setting that explore() was asked for. They measured their own p, so they have their own r.
+    Each curve has the honest share of every rehearsal.WINDOW steps."""
+    [cell] = [cell for cell in data["variants"][name_of(setting)]["cells"] if cell["ratio"] == setting.ratio]
+    percent = 100 * np.array(curves)  # (runs, windows)
+    cell["real"] = {
+        "r": r,
+        "curves": percent.round().astype(int).tolist(),
+        "survived": sum(curve[-1] >= rehearsal.SURVIVES for curve in curves),
+        "lowest": round(percent.mean(0).min()),
+        "end": round(percent[:, -1].mean()),
+    }
+    data["has_real_runs"] = True
+
+
+def page(data: Json, title: str, caveat: str, notes: Sequence[str] = ()) -> str:
+    """`data` is explore()'s. The caveat stands beside the cliff, and the notes under the chart."""
+    text = json.dumps(data | {"title": title, "caveat": caveat, "notes": notes}, separators=(",", ":"), allow_nan=False)
+    template = Path(__file__).with_suffix(".html").read_text("utf-8")
+    return template.replace("DATA_GOES_HERE", text.replace("<", r"\u003c"))  # So that no text can end the script.

@@ -249,9 +249,7 @@ def with_adapters(model: Model, flags: Flags) -> Model:
     import peft
 
     if protocol.base_of(flags.model) == flags.model:
-        torch.manual_seed(
-            flags.seed
-        )  # New adapters are random, and these are the ones that a run with this seed draws.
+        torch.manual_seed(flags.seed)  # New adapters are random. These are the ones that a run with this seed draws.
         lora = peft.LoraConfig("CAUSAL_LM", r=flags.lora, lora_alpha=2 * flags.lora, target_modules="all-linear")
         return peft.get_peft_model(model, lora)
     with explained("fit the adapter to its base model's layers and vocabulary"):

@@ -79,7 +79,7 @@ class Bank:
 
     @cached_property
     def usual_gradient(self) -> float:
-        """The root of Adam's v before training. The stand-in's columns are of about one size, so one v serves for all."""
+        """The root of Adam's v before training. The columns are of about one size, so one v serves for all."""
         return float(np.sqrt(np.square(self.stand_in.gradients).mean()))
 
     @cached_property
@@ -321,14 +321,12 @@ def foretell(bank: Bank, asked: list[Setting], how: Training) -> Json:
 # ---- The report ----
 
 SIGNATURE = "race.py rehearse"  # Our pictures carry this, so that we replace no file but our own.
+MARGIN = "In our tests the real cliff was up to a fifth away. That close to it, a run can go either way."
 
 
 def cautions(bank: Bank, setting: Setting, is_tiny: bool) -> list[str]:
     """Where a rehearsal is known to go wrong."""
-    said = [
-        "In our tests the real cliff was up to a fifth away. That close to it, a run can go either way.",
-        "A rehearsal only reweights answers that were sampled before training, so a real p can rise or fall further.",
-    ]
+    said = ["A rehearsal only reweights answers that were sampled before training, so a real p can move further."]
     if len(bank.x) < min(200, bank.training_items):
         said.append(f"From only {len(bank.x)} items, p and its rise are rough; raise --items.")
     if not is_tiny:
