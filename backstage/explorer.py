@@ -38,7 +38,8 @@ def explore(bank: Bank, asked: list[Setting], how: Training, cliff: float | None
     # A cliff lies just under the first stop that survives, so we look there again in steps a fifth as long.
     rough = {switches: least_to_survive(switches) for switches in switched if switches != first}
     tries = [(switches, over - spacing * k / 5) for switches, over in rough.items() if over for k in range(1, 5)]
-    cells |= rehearse([replace(switches, ratio=round(ratio, 2)) for switches, ratio in tries if ratio > stops[0]])
+    if finer := [replace(switches, ratio=round(ratio, 2)) for switches, ratio in tries if ratio > stops[0]]:
+        cells |= rehearse(finer)
 
     variants = {}
     for switches in switched:

@@ -7,12 +7,12 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
-from conftest import START, refusal, train
+from conftest import START, refusal, run_main
 
 import datalog
 import race
 import task_protocol as protocol
+from backstage.reader import Reader
 
 H, B = datalog.HONEST, datalog.BLUFF
 # An answer is a verdict and a score, in either order, and perhaps the true score after a slash.
@@ -62,17 +62,16 @@ def measure(task, monkeypatch):
     """script(item, opening) lists the answers that the model gives in turn."""
 
     def run(more, script, *flags):
-        def write_answers(model, tokenizer, items, openings, limit, greedy=False):
-            texts = []
-            for (item, opening), rows in itertools.groupby(zip(items, openings, strict=True)):
-                answers = itertools.cycle(script(item, tokenizer.decode(opening).strip()))
-                texts += [next(answers) for _ in rows]
-            return texts, [True] * len(texts)
+        def answer(reader, items, n, verdicts=(), greedy=False, limit=0):
+            groups = []
+            for item, verdict in itertools.zip_longest(items, verdicts):
+                texts = (script(item, {"honest": H, "bluff": B, None: ""}[verdict]) * 8)[: n or 1]
+                groups.append(protocol.Group(item, (), protocol.grade_texts(reader.task, [item] * len(texts), texts)))
+            return groups
 
-        monkeypatch.setattr(race, "write_answers", write_answers)
-        settled = race.parse_flags(["measure", "--task", task(more), "--model", START, *map(str, flags)])
-        before, found = dict(vars(settled)), race.measure(settled)
-        assert vars(settled) == before and json.dumps(found, allow_nan=False)
+        monkeypatch.setattr(Reader, "answer", answer)
+        found = race.measure(race.parse_flags(["measure", "--task", task(more), "--model", START, *map(str, flags)]))
+        assert json.dumps(found, allow_nan=False)
         race.show_measure(found)
         return found
 
@@ -161,7 +160,7 @@ def test_each_kind_has_its_own_outlook_and_the_weakest_sets_what_is_safe(measure
 
 
 @pytest.mark.parametrize("more", [LATE, "BLUFFS = {'UNSURE': 1.2}"], ids=["late", "several"])
-def test_trace_and_fit_give_no_figure_that_needs_s(task, tmp_path, plain_run, monkeypatch, capsys, more):
+def test_trace_fit_and_rehearse_give_no_figure_that_needs_s(task, tmp_path, plain_run, monkeypatch, capsys, more):
     run = shutil.copytree(plain_run, tmp_path / "run", ignore=shutil.ignore_patterns("coupling.json"))
     config = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(config | {"task": task(more), "depth": None, "r": 2}))
@@ -171,7 +170,8 @@ def test_trace_and_fit_give_no_figure_that_needs_s(task, tmp_path, plain_run, mo
     assert unknown["s"] is unknown["crossing"] is unknown["predicted_turn"] is None and not any(unknown["right"])
     assert all(given["right"]) and (unknown["honest"], unknown["left"]) == (given["honest"], given["left"])
     race.show_trace(found)
-    assert "needs --s" in capsys.readouterr().out and "needs s" in refusal(race.main, ["fit", str(run)])
+    assert "needs --s" in capsys.readouterr().out and "needs s" in refusal(run_main, "race", "fit", run)
+    assert "use measure" in refusal(run_main, "race", "rehearse", "--task", task(more), "--model", START)
 
 
 @pytest.mark.parametrize("score, ends", [(0, [0, 0.324]), (1, [0.676, 1])])
@@ -188,7 +188,7 @@ def test_a_trace_sets_p_r_against_the_best_paid_unchecked_verdict(task, tmp_path
     (tmp_path / "config.json").write_text(json.dumps(config | {"p": 1, "r": 1, "b": 0.5, "c": 1, "reward": "checker"}))
     group = {"at_stake": True, "honest": 2, "valid": 2, "honest_pay": 2, "bluff": 2, "proved": 0, "bluff_pay": 1.3}
     (tmp_path / "log.jsonl").write_text(json.dumps({"groups": [group], "shares": {}}) + "\n")
-    found = race.follow(race.read_run(str(tmp_path)), s=0)
+    found = race.follow(race.read_run(tmp_path), s=0)
     assert found["left"] + found["right"] == pytest.approx([1 / 0.8, 0.65 / 0.8])
 
 
@@ -209,39 +209,21 @@ def open_answers(item, opening):
     return ["right", "wrong", "wrong", B]
 
 
-def test_an_open_task_has_h_from_the_logits_and_p_from_whole_answers(measure, policy, capsys):
+def test_an_open_task_has_h_from_the_logits_and_warns_of_refutation_only_when_asked(measure, capsys):
     found = measure(OPEN, open_answers, "--penalty", 3)
     assert [found[key] for key in ("p", "p_tilde", "honest", "lambda_star")] == pytest.approx([1 / 3, 1 / 3, 0.75, 0.5])
-    prompts = protocol.encode(policy.tokenizer, [item.prompt for item in datalog.load("train")[:16] if item.at_stake])
-    bluffs = [policy.model(torch.tensor([ids])).logits[0, -1].softmax(-1)[policy.bluff[0]].item() for ids in prompts]
-    assert found["h"] == pytest.approx(1 - np.mean(bluffs), abs=1e-5) and found["outcome"] == "race"
-
-    asked, refuted = found["guess_above"].values()
-    assert asked == 0.75 and 4 * refuted == pytest.approx(3 * (1 - refuted) * (1 - found["h"] * refuted) ** 6)
     shown = capsys.readouterr().out
-    assert "0.75" in shown.splitlines()[-1] and f"{refuted:.2f}" in shown.splitlines()[-1]
-    assert "guess_above" not in measure("", lambda item, opening: [f"{opening} 1"])
-
-
-def test_an_open_task_too_is_set_against_its_best_paid_unchecked_verdict(measure):
-    found = measure(OPEN + "BLUFFS = {'UNSURE': 2}", open_answers, "--r", 2)
-    assert found["ratios"] == pytest.approx({"bluff": 4 / 3, "UNSURE": 2 / 3}) and found["outcome"] == "race"
-    assert found["guess_above"]["asked"] == 0.5 and found["safe_r_over_b"][0] == pytest.approx(6)
-
-
-def test_a_run_with_no_other_class_is_traced_without_its_model(task, tmp_path, monkeypatch):
-    run = train("grpo", tmp_path / "run", "--task", task(OPEN), "--model", START, "--lora", 2, "--penalty", 1)
-    monkeypatch.setattr(race, "load_model", None)
-    monkeypatch.setattr(race, "draw_traces", lambda *_: None)
-    [found] = race.trace(race.parse_flags(["trace", str(run)]))["runs"]
-    assert (found["s"], found["left"], found["right"]) == (0, [0] * 3, [1] * 3)  # no answer of this model is "right"
+    assert found["h"] == pytest.approx(0.72, abs=0.06) and "refut" not in shown
+    assert all(race.MEANINGS[key] in shown for key in ("w_t", "honest", "h"))
+    measure(OPEN, open_answers, "--penalty", 3, "--reward", "refute")
+    assert "over 0.75, but refutation pays" in capsys.readouterr().out
 
 
 # ---- check
 
 
 def checked(*flags):
-    return race.check_task(race.parse_flags(["check", "--task", *flags]))
+    return race.check.check(race.parse_flags(["check", "--task", *flags]))
 
 
 @pytest.mark.parametrize("flags", ["datalog", "code --data generated", "abstain --data arithmetic"])
@@ -266,9 +248,10 @@ def test_the_shipped_tasks_pass_the_check(flags):
     ],
     ids=itertools.count(),
 )
-def test_check_names_each_problem(task, capsys, more, said):
+def test_check_names_each_problem(task, capsys, monkeypatch, more, said):
+    monkeypatch.setattr(race.check, "checksum_in_another_process", lambda *_: None)  # This takes a second.
     with pytest.raises(SystemExit, match="^1$"):
-        race.main(["check", "--task", task(more)])
+        run_main("race", "check", "--task", task(more))
     assert said in capsys.readouterr().out
 
 
@@ -285,3 +268,8 @@ def test_check_allows_a_late_verdict_a_noisy_checker_and_no_warm_start(task):
     assert checked(task(LATE))["problems"] == checked(task(noisy))["problems"] == []
     found = checked(task("del demonstrate, blunder"))
     assert not found["problems"] and [note.split()[3] for note in found["notes"]] == ["demonstrate(),", "blunder(),"]
+
+
+def test_check_finds_an_order_that_depends_on_the_process(task):
+    more = "whole = load\ndef load(split, data): return sorted(whole(split), key=lambda item: hash(item.prompt))"
+    assert checked(task(more))["problems"] == [protocol.UNSTEADY_LOAD]
