@@ -1,4 +1,4 @@
-"""Two cures for a TRL job that is learning to bluff. Needs trl==1.20.0; docs/trl.md has the results.
+"""Two cures for a TRL job that is learning to bluff. Needs trl==1.20.0; docs/diagnose.md has the results.
 
     python examples/trl_cure.py                                        # no cure: it slides
     python examples/trl_cure.py --refute-after 10                      # it slides, and then it is cured
@@ -53,7 +53,10 @@ def refuting(
 
     `grade` gets what TRL gives a reward function, and returns a Graded for each answer. `other_rewards` maps your other
     reward functions to their weights, and what they give is added to `pay`. Any of these may be async.
-    A refuted bluff earns `failed_pay`, or less if it earned less before or a failed attempt in its group does."""
+    A refuted bluff earns `failed_pay`, or less if it earned less before or a failed attempt in its group does.
+
+    It works across processes, and refutes in evaluation too. TRL's log gains the columns raw_pay (the reward before
+    refutation), proved and at_stake, beside refuted_pay, which it trains on."""
     warned = False
 
     def refuted_pay(**batch: Any) -> list[float | None]:
@@ -108,7 +111,9 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 class ForgetMomentum(TrainerCallback):
-    """Zero the momentum when refutation begins. Otherwise it carries the slide on for some ten more steps."""
+    """Zero the momentum when refutation begins. Otherwise it carries the slide on for some ten more steps.
+
+    A checkpoint brings its momentum back, so this also acts on every later resume. Remove it once the job recovers."""
 
     def __init__(self, after: float) -> None:
         self.after = self.due = after
@@ -145,7 +150,11 @@ def add_first_token_kl(
 
     With scale_rewards="none", gamma is sdrh_ema.py's: that loss is a mean over answers and TRL's is a mean over tokens,
     so the KL is divided by the count of tokens too. TRL's default scaling enlarges the advantages, and gamma must grow
-    with them."""
+    with them. To find the factor, add up the `advantage` of the attempts at stake in your log, and divide by the sum of
+    their rewards less their groups' means. In the job below it is about 10, so 2 becomes 20.
+
+    TRL's own `beta` is no substitute: it covers every token, and cannot sharpen the teacher. This function is not
+    written for sharded weights."""
     args, trl_loss = trainer.args, trainer.compute_loss
     if args.loss_type != "dapo":
         raise ValueError(f"the KL is weighted for TRL's default loss_type, dapo, and not for {args.loss_type}")
