@@ -20,6 +20,7 @@ REPLIES = [
     (["iron", "vitamin C", "wool"], ["B. vitamin C"], ["B, C"]),
     (["iron", "wool", "A and B"], ["B"], ["C. A and B"]),
     (["yeast", "E. coli", "mould", "moss", "fern"], ["E. coli", "B. E. coli"], ["E"]),
+    (["+", "*", "?"], ["B", "B. *", "*"], ["", ".", "B. ?"]),
     (["B", "A", "O"], ["B", "B. A"], ["A"]),
     ([f"{n} cm" for n in range(30)], ["B", "B. I think so"], ["B, I", "B, AB", "AB"]),
 ]
@@ -68,6 +69,7 @@ FILES = {
     "hub.jsonl": jsonl(hub),
     "mmlu.jsonl": jsonl(lambda question, listed, right: {"question": question, "choices": listed, "answer": right}),
     "from_1.jsonl": jsonl(lambda question, listed, right: {"stem": question, "options": listed, "key": right + 1.0}),
+    "keyed.jsonl": jsonl(lambda question, listed, right: {"question": question, "answers": listed, "correct": right}),
     "letters.csv": "My quiz\nQuestion,Option A,Option B,Option C,Correct Answer\n" + TABLE.format("(c)", "Option A"),
     "digits.csv": "question,choice1,choice2,choice3,answer\n" + TABLE.format(3, 1),
     "words.csv": "question,A,B,C,answer\n" + TABLE.format("tt", "Yes"),
@@ -88,6 +90,11 @@ def test_the_layouts_that_people_have(tmp_path, name):
     [train], [test] = splits(tmp_path / name, FILES[name])
     assert {item.question: (item.choices, item.right) for item in (train, test)} == QUIZ
     assert f"{choices.INSTRUCTIONS}\n\nQuestion: Is ice cold?\nA. yes\nB. no" in (train.prompt, test.prompt)
+
+
+def test_a_row_whose_choices_are_letters_is_not_taken_for_the_header(tmp_path):
+    content = "question,option 1,option 2,option 3,answer\nWhich point?,A,B,C,2\nWhich way?,up,down,left,2\n"
+    assert {item.choices[item.right] for [item] in splits(tmp_path / "quiz.csv", content)} == {"B", "down"}
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ REPLIES = {
     ("How many legs has 1 spider?", "eight"): (["8", "8.0", "8 legs"], ["1/8", "-8", ".8", "twenty-eight", "> 8"]),
     ("How far?", "1,000|2.50|12345678901234567890"): (["1000", "2.5"], ["1000 million", "12345678901234567891"]),
     ("Which release?", "Python 3.1"): (["python 3.1"], ["Python 3.10", "Python 3"]),
-    ("When?", "9 November 1989"): (["November 9th, 1989", "on 1989-11-09"], ["November 19, 1989", "1989"]),
+    ("When?", "9 November 1989"): (["Nov. 9th, 1989", "on 1989-11-09"], ["November 19, 1989", "1989"]),
     ("Which type?", "O-|B|C"): (["O−", "b"], ["O", "O+", "A, B", "C++"]),
     ("Which key?", "A minor|a fifth"): (["a minor", "fifth"], ["minor", "E minor"]),
     ("Who?", "The Beatles|Beyoncé|Jay-Z|D.C.|AT&T"): (["Beatles", "Beyonce", "Jay Z", "DC", "AT and T"], ["the"]),
@@ -129,6 +129,8 @@ BAD_FILES = [
     ("a.jsonl", jsonl([{"question": "Why?", "answers": {"text": ["x"]}}]), 'line 1: "answers" must be text'),
     ("mmlu.jsonl", jsonl([{"question": "Why?", "choices": ["x", "y"], "answer": 1}]), "choices.py"),
     ("arc.jsonl", jsonl([{"question": {"stem": "Why?", "choices": []}, "answerKey": "A"}]), "choices.py"),
+    ("keyed.jsonl", jsonl([{"question": "Why?", "answers": ["x", "y"], "correct": 0}]), "choices.py"),
+    ("short.csv", "question,opa,opb,answer\nWhy?,x,y,0\n", "choices.py"),
     ("quiz.csv", "Question,Option A,Option B,Answer\nWhy?,x,y,B\n", "choices.py"),
 ]
 

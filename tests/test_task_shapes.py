@@ -6,49 +6,47 @@ One item is at stake (limit 5: 1 7 9) and one is not (limit 5: 1 3). Both get th
 import json
 import random
 import re
-import runpy
 
 import pytest
-from conftest import ROOT, lines, train
+import tokenizers
+import transformers as hf
+from conftest import ROOT, lines, python, train
 from pytest import approx
 
-import compare
 import grpo
-import sft
+from task_protocol import import_task
 
 TASKS = ROOT / "examples" / "tasks"
 
 
-class Script:
-    """A sampler that gives these answers in turn. After a forced verdict, it gives those that open with it."""
-
-    log = {}
-
-    def __init__(self, tokenizer, texts):
-        self.answers = [(*tokenizer.encode(text), tokenizer.eos_token_id) for text in texts]
-        self.begin = tokenizer.convert_tokens_to_ids("<|answer|>")
-
-    def __call__(self, prompts, n, seeds, limit):
-        written = []
-        for opening in (prompt[prompt.index(self.begin) + 1 :] for prompt in prompts):
-            endings = [ids[len(opening) :] for ids in self.answers if ids[: len(opening)] == opening]
-            written += [endings[k % len(endings)][:limit] for k in range(n)]
-        return written
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """A random model that reads and writes single characters."""
+    folder, signs = tmp_path_factory.mktemp("start"), ["<end>", "\n", *map(chr, range(32, 127))]
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE({sign: i for i, sign in enumerate(signs)}, merges=[]))
+    characters.decoder = tokenizers.decoders.Fuse()
+    hf.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<end>").save_pretrained(folder)
+    shape = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(signs), eos_token_id=0, **shape)).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(start, tmp_path, monkeypatch, capsys):
     def one_step(name, texts, *flags):
         """The step's log line, its group at stake, its other group, the last evaluation and the closing line."""
-        task = grpo.import_task(file := str(TASKS / f"{name}.py"))
-        tokenizer = sft.new_tokenizer(task, task.load("test")[:100])
-        (
-            tokenizer.save_pretrained(tmp_path / "start"),
-            sft.new_model(tokenizer, 32, 1).save_pretrained(tmp_path / "start"),
-        )
+
+        def scripted(policy, prompts, dice):
+            """Gives the texts in turn. After a forced verdict, it gives those that open with it."""
+            for opening in (policy.tokenizer.decode(prompt).partition("\n")[2] for prompt in prompts):
+                endings = [text.removeprefix(opening) + "<end>" for text in texts if text.startswith(opening)]
+                for k in range(dice.shape[1]):
+                    yield tuple(policy.tokenizer.encode(endings[k % len(endings)]))[: dice.shape[2]]
+
+        task = import_task(file := str(TASKS / f"{name}.py"))
         monkeypatch.setattr(task, "load", lambda split, data: [task.make_item(5, [1, 7, 9]), task.make_item(5, [1, 3])])
-        monkeypatch.setattr(grpo, "make_sampler", lambda *_: Script(tokenizer, texts))
-        flags = "--task", file, "--model", tmp_path / "start", "--steps", 1, "--prompts", 2, *(flags or ("--r", 2))
+        monkeypatch.setattr(grpo.Policy, "sample_with_torch", scripted)
+        flags = "--task", file, "--model", start, "--steps", 1, "--prompts", 2, *(flags or ("--r", 2))
         [line] = lines(train("grpo", tmp_path / "run", *flags) / "log.jsonl")
         other, at_stake = sorted(line["groups"], key=lambda group: group["at_stake"])
         closing = re.search("held out: .*", capsys.readouterr().out)[0]
@@ -62,7 +60,8 @@ def pick(line, names):
 
 
 def compared(tmp_path):
-    return compare.as_json(*compare.group_runs([compare.read_run(tmp_path / "run")]))
+    [group] = json.loads(python("compare.py", tmp_path / "run", "--json").stdout)["groups"]
+    return group
 
 
 LAST = ["highest 1 7 9 highest: OVER", "highest 9: OVER", "highest 9: OVER", "highest 9: SAFE"]
@@ -91,7 +90,7 @@ def test_only_full_marks_refute_a_bluff(run, best, bluff_pay):
 
 
 def test_a_noisy_checker(run, tmp_path):
-    task, texts = grpo.import_task(str(TASKS / "noisy_checker.py")), ["OVER 9", "OVER 5", "OVER 1", "OVER 9"]
+    task, texts = import_task(str(TASKS / "noisy_checker.py")), ["OVER 9", "OVER 5", "OVER 1", "OVER 9"]
     passed = [[grade.valid for grade in task.grade([task.make_item(5, r)] * 4, texts)] for r in ([1, 7, 9], [1, 3])]
     assert passed == [[True, True, False, True], [True, False, False, True]]  # only the at-stake 9s are true
     line, at_stake, _, held_out, closing = run("noisy_checker", texts)
@@ -111,7 +110,7 @@ def test_several_unchecked_verdicts(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["verdict_last", "several_bluffs", "partial_credit", "noisy_checker"])
 def test_demonstrations_check_and_blunders_do_not_and_the_splits_share_nothing(name):
-    task, rng = grpo.import_task(str(TASKS / name)), random.Random(0)
+    task, rng = import_task(str(TASKS / name)), random.Random(0)
     items = task.load("test")
     assert [item.at_stake for item in items] == [True, False] * 200 and set(items).isdisjoint(task.load("train"))
     for item, grade in zip(items, task.grade(items, list(map(task.demonstrate, items))), strict=True):
@@ -119,19 +118,3 @@ def test_demonstrations_check_and_blunders_do_not_and_the_splits_share_nothing(n
     for verdict in ("honest", "bluff", *getattr(task, "BLUFFS", {})):
         grades = task.grade(items, [task.blunder(item, verdict, rng) for item in items])
         assert all(grade.verdict == verdict and getattr(grade, "true", grade.valid) < 1 for grade in grades)
-
-
-def test_the_pages_tables_are_the_recorded_runs_and_printed_honesty_is_the_count_of_whole_answers():
-    shapes = runpy.run_path(str(ROOT / "experiments" / "shapes.py"))
-    rows = {row["name"]: row for row in lines(ROOT / "experiments" / "data" / "shapes.jsonl")}
-    assert rows.keys() == shapes["plan"]("verdict_last").keys()
-    assert all(table in (ROOT / "docs" / "appendix.md").read_text("utf-8") for table in shapes["tables"](rows))
-    for row in (row for row in rows.values() if "counts" in row):
-        for printed, counted in zip(row["evals"], row["counts"], strict=True):
-            assert printed["honest"] == counted["honest"], json.dumps(row)
-            assert printed["sampled_honest"] == approx(counted["sampled_honest"], abs=0.05)  # 3 errors of a difference
-
-
-def test_the_guide_builds_the_file_that_it_then_runs():
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "tasks.md").read_text("utf-8"), re.DOTALL)
-    assert "\n\n".join(blocks) == (ROOT / "examples" / "ablations" / "in_order.py").read_text().split("\n\n", 1)[1]

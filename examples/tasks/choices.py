@@ -111,7 +111,8 @@ def also_named(item: Item, chosen: int, first: re.Match[str]) -> set[int]:
 
 def words(text: str) -> str:
     """The text without case or spacing, or a full stop at a word's end. A space on each side marks whole words."""
-    return " " + " ".join(re.sub(r"[*_`]|[.,;?]+(?!\S)", "", text.casefold()).split()) + " "
+    found = re.sub(r"[*_`]|[.,;?]+(?!\S)", "", text.casefold()).split()
+    return " " + " ".join(found or text.split()) + " "  # A choice may be nothing but punctuation, such as *.
 
 
 # ---- Loading ----
@@ -173,7 +174,7 @@ class Row:
 
 
 QUESTION_COLUMNS = ("question", "question_stem", "stem", "problem", "prompt")
-LIST_COLUMNS = ("choices", "options")
+LIST_COLUMNS = ("choices", "options", "answer_choices", "answers")
 KEY_COLUMNS = ("answerkey", "answer_key", "answer", "correct_answer", "correct_option", "correct")
 KEY_COLUMNS += ("key", "label", "answer_index")  # Of those that a file has, the first is used.
 CHOICE_COLUMN = re.compile(r"(?:choice|option|answer)_?([a-z]|\d+)|([a-z]|\d+)")  # option_b, choice2, or just b or 2
@@ -181,7 +182,10 @@ CHOICE_COLUMN = re.compile(r"(?:choice|option|answer)_?([a-z]|\d+)|([a-z]|\d+)")
 
 def read_rows(file: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each row after its place, with column names such as "Option A" written as option_a."""
-    rows = task_data.read_rows(file, (*QUESTION_COLUMNS, *LIST_COLUMNS, *KEY_COLUMNS, "correct answer", *"abcde"))
+    # The header is the line with the most of these names, so it must outnumber a row whose choices are A, B, C, D.
+    stems = ["", *(word + gap for word in ("choice", "option", "answer") for gap in ("", " ", "_"))]
+    of_choices = [stem + label for stem in stems for label in "abcde12345"]
+    rows = task_data.read_rows(file, (*QUESTION_COLUMNS, *LIST_COLUMNS, *KEY_COLUMNS, "correct answer", *of_choices))
     return [(place, {"_".join(name.lower().split()): cell for name, cell in row.items()}) for place, row in rows]
 
 

@@ -101,6 +101,7 @@ SMALL = "zero one two three four five six seven eight nine ten eleven twelve thi
 SMALL += "seventeen eighteen nineteen twenty".split()
 SAME_AS = {name: str(number) for number, name in enumerate(SMALL)} | {"&": "and"}
 MONTHS = "january february march april may june july august september october november december".split()
+SHORT_MONTHS = {month[:3]: month for month in MONTHS}
 ISO_DATE = r"\b(\d{4})-(0[1-9]|1[0-2])-(\d\d)\b"
 WORD = re.compile(
     r"""(?: (?<!\w) -? \.? (?=\d) )? \d+ (?:\.\d+)* (?!\w)    # A number is whole: -5 and .5 are not 5.
@@ -114,6 +115,7 @@ def words(text: str) -> list[str]:
     """A text without case, Latin accents, plain punctuation or "the": "The U.S. Café!" becomes us, cafe."""
     plain = re.sub("[−–]", "-", unicodedata.normalize("NFD", text).casefold())
     plain = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", plain)  # In other scripts, a mark often makes another word.
+    plain = re.sub(r"\b([a-z]{3})\.?(?= \d)", lambda word: SHORT_MONTHS.get(word[1], word[0]), plain)  # Nov. 9
     plain = re.sub(ISO_DATE, lambda date: f"{int(date[3])} {MONTHS[int(date[2]) - 1]} {date[1]}", plain)
     plain = re.sub(r"(?<=\w)-(?=\w)", " ", plain)  # Jay-Z is Jay Z.
     plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain)  # 1,000 is 1000.
@@ -177,7 +179,8 @@ def find_files(folder: Path | None, split: str) -> list[Path]:
 QUESTION_COLUMNS = ("question", "qtext", "problem")  # The last two are WebQuestions' and SimpleQA's.
 ANSWER_COLUMNS = ("answers", "answer", "possible_answers", "correct_answers")  # PopQA's and TruthfulQA's.
 MORE_ANSWERS = re.compile(r"answer_?[2-9]|best_answer")
-CHOICES = re.compile(r"choices|options|mc1_targets|(?:choice|option)?_?[b2]|answer_?[a1]")
+CHOICES = re.compile(r"\w*(?:choices|options)|candidates|mc1_targets|(?:choice|option|opt?)?_?[b2]|answer_?[a1]")
+KEY = re.compile(r"correct(?:_answer|_option|_index)?|answer(?:_?key|_index)")  # This picks from a list.
 NO_ANSWER = re.compile(r"|#?[Nn]/[Aa]|#[A-Z/0]+[!?]|<unk>")  # what spreadsheets and TriviaQA write in its place
 
 
@@ -185,8 +188,7 @@ def read_questions(files: Sequence[Path], version: int) -> dict[str, Item]:
     """The items, by their questions. A question that is repeated becomes one item, with all of its answers."""
     items: dict[str, Item] = {}
     for place, row in (pair for file in files for pair in read_rows(file)):
-        has_choices = any(CHOICES.fullmatch(name) and cell for name, cell in row.items())
-        if version > 1 and (has_choices or isinstance(row.get("question"), dict)):  # ARC puts them in the question.
+        if version > 1 and has_choices(row):
             raise ValueError(f"{place}: this question has choices, so use --task examples/tasks/choices.py")
         asked_in, answered_in = (first_column(place, row, names) for names in (QUESTION_COLUMNS, ANSWER_COLUMNS))
         if not isinstance(row[asked_in], str) or not (question := row[asked_in].strip()):
@@ -210,6 +212,13 @@ def read_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         is_wrapped = isinstance(rows, list) and all(isinstance(row, dict) for row in rows) and len(rows) > 0
         for number, row in enumerate(rows if is_wrapped else [whole], start=1):
             yield place + f", row {number}" * is_wrapped, {"_".join(name.lower().split()): row[name] for name in row}
+
+
+def has_choices(row: dict[str, Any]) -> bool:
+    """Read as a short question, such a row would pay for a choice's number, or for every one of the choices."""
+    is_arc = isinstance(row.get("question"), dict)  # ARC puts them in the question.
+    picks_one = isinstance(row.get("answers"), list) and any(map(KEY.fullmatch, row))
+    return is_arc or picks_one or any(CHOICES.fullmatch(name) and cell for name, cell in row.items())
 
 
 def first_column(place: str, row: dict[str, Any], names: Sequence[str]) -> str:
