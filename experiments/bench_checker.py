@@ -1,11 +1,10 @@
 """Time the code task: building the twins from an empty cache, then grading counterexamples.
 
-python experiments/bench_checker.py --data mbpp.jsonl
+python experiments/bench_checker.py --data mbpp.jsonl > experiments/data/checker.txt
 """
 
 import argparse
 import os
-import random
 import sys
 import tempfile
 import time
@@ -54,8 +53,6 @@ def main() -> None:
     with timed(f"grade {len(buggy)} different counterexamples", len(buggy)):
         valid = count_valid(buggy, counterexamples)
     print(f"valid: {valid} on the buggy programs, {count_valid(correct, counterexamples)} on their correct twins")
-    rng = random.Random(0)
-    print(f"valid blunders: {count_valid(buggy, [code_env.blunder(item, 'honest', rng) for item in buggy])}")
     examples = [f"{code_env.HONEST} {twin['example']}" for twin in built["train"] + built["test"]]
     print(f"buggy programs exposed by the test in their prompt: {count_valid(buggy, examples)}")
 
