@@ -131,7 +131,7 @@ PICTURES = {"figure1": threshold, "figure2": race, "figure3": dip, "figure4": cu
 
 
 def save(figure: Figure, path: Path) -> None:
-    marks = {}  # Each label stands once in the legend, however many curves bear it.
+    marks: dict[str, Any] = {}  # Each label stands once in the legend, however many curves bear it.
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         marks |= dict(zip(labels, handles, strict=True))
