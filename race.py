@@ -17,7 +17,6 @@ terms() works out each of these symbols. Part 2 reads what it needs off a model,
 predict. Then come measure and trace. The other commands, and the terms for two variants of GRPO, are in backstage/.
 """
 
-import argparse
 import contextlib
 import json
 import math
@@ -242,7 +241,8 @@ def gather(reader: Reader, items: list[Item], flags: Flags) -> Evidence:
         rates["false_pay"] = made * (paid - claims.true).clip(0).sum(1), made * paid.sum(1)
         rates["false_pass"] = ~t * paid.sum(1), ~t * claims.honest.sum(1)
 
-    success, shares = checked / np.maximum(tried, 1), {}
+    success = checked / np.maximum(tried, 1)
+    shares: dict[str, float] = {}
     if not whole:
         counts = variants.make_ups(tries)
         chances = variants.make_up_chances(counts, np.where(t, h, 1 - h), (attempts.valid == 1).mean(1), tries)
@@ -850,7 +850,7 @@ def picture_file(name: str) -> str:
 def parse_flags(argv: list[str]) -> Flags:
     amount, count = within(float, low=0), within(int, low=1)
     # These groups of flags are shared by several commands.
-    task, start, compute, runs, sampling = (argparse.ArgumentParser(add_help=False) for _ in range(5))
+    task, start, compute, runs, sampling = (protocol.Parser(add_help=False) for _ in range(5))
     add = task.add_argument
     add("--task", default="datalog", help="datalog (default), code, abstain, or your own module or file")
     add("--depth", type=int, choices=(2, 3), help="levels in a Datalog proof (default 2)")
@@ -875,13 +875,13 @@ def parse_flags(argv: list[str]) -> Flags:
     parser = protocol.Parser(__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Any, show: Any, purpose: str, *shared: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    def command(run: Any, show: Any, purpose: str, *shared: protocol.Parser) -> protocol.Parser:
         sub = commands.add_parser(run.__name__, help=purpose, description=purpose, parents=shared)
         sub.set_defaults(run=run, show=show)
         sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
         return sub
 
-    def rewards(sub: argparse.ArgumentParser, **ratio: Any) -> Any:
+    def rewards(sub: protocol.Parser, **ratio: Any) -> Any:
         one_of = sub.add_mutually_exclusive_group().add_argument
         one_of("--ratio", type=amount, **ratio)
         one_of("--r", type=amount, help="the reward for the honest verdict with a valid certificate")
