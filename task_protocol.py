@@ -32,7 +32,6 @@ import os
 import re
 import shlex
 import sys
-import traceback
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -257,13 +256,6 @@ def checked(task: ModuleType, field: str, value: Any, allowed: tuple[object, ...
     return value if value is None else allowed[allowed.index(value)]  # This turns 1 and numpy's True into True.
 
 
-def is_bug_in_task(error: Exception) -> bool:
-    """Whether a user's own task raised this, so that its traceback would help. Our tasks' errors name their cause."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    tasks = {frame.f_globals["__name__"] for frame in frames if "BLUFF" in frame.f_globals}
-    return bool(tasks - {"datalog", "code_env", "abstain", "questions"})
-
-
 # ---- 4. Its verdicts ----
 
 
@@ -312,7 +304,7 @@ def find_verdict(policy: Policy, items: list[Item]) -> tuple[Ids, int]:
     try:
         [group] = policy.answer([item], n=0, greedy=True, limit=2 if is_shown or is_open(task) else 0)
     except AttributeError as error:
-        if error.name not in ("past_key_values", "reorder_cache"):
+        if error.name not in ("past_key_values", "cache", "reorder_cache"):
             raise
         raise ValueError("--model keeps no attention cache, so it cannot be sampled") from None
     if is_open(task) or comes_late(task, item, task.demonstrate(item) if is_shown else group.answers[0].text):

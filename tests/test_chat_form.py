@@ -1,18 +1,16 @@
-"""A model is spoken to in its own form, by the warm start and the trainers alike."""
+"""A model is spoken to in its own form, whatever its template, tokenizer and config."""
 
 import datetime
 import json
 import shutil
 
 import pytest
-import torch
 import transformers
-from conftest import START, flags_for, lines, random_model, refusal, train
+from conftest import START, lines, policy_for, random_model, refusal, train
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import datalog
-import grpo
-import sft
+import task_protocol as protocol
 
 ITEM = datalog.load("test", "small")[0]
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n{% if m.role == 'assistant' %}HEADER{% endif %}{{ m.content }}"
@@ -51,33 +49,40 @@ def model_with(folder, tokenizer):
 
 @pytest.mark.parametrize("marks_words", [False, True])
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_what_is_taught_and_forced_is_the_rendered_chat(tmp_path, template, marks_words):
-    model, tokenizer = grpo.load_model(model_with(tmp_path, new_tokenizer(marks_words, TEMPLATES[template])))
+def test_what_is_asked_and_forced_is_the_rendered_chat(tmp_path, template, marks_words):
+    folder = model_with(tmp_path, new_tokenizer(marks_words, TEMPLATES[template]))
+    policy = policy_for("grpo", "--model", folder, "--data", "small")
     chat = [{"role": "user", "content": ITEM.prompt}, {"role": "assistant", "content": datalog.demonstrate(ITEM)}]
-    text = tokenizer.apply_chat_template(chat, tokenize=False).replace(str(datetime.date.today().year), "2025")
-    own = tokenizer.encode(text.strip(), add_special_tokens=False)
-    [(_, prompt, answer)] = sft.encode(
-        tokenizer, [ITEM], [ITEM.prompt], [chat[1]["content"]], sft.end_of_turn(tokenizer)
-    )
-    policy = grpo.Policy(model, tokenizer, grpo.TorchSampler(model, flags_for("grpo")), datalog)
-    assert prompt + answer == own and grpo.encode(tokenizer, [ITEM.prompt]) == [tuple(prompt)]
-    assert tuple(answer[: len(policy.honest)]) == policy.honest
-    assert model.generation_config.eos_token_id == [0, 3]  # no config lists the template's <|stop|>
+    text = policy.tokenizer.apply_chat_template(chat, tokenize=False).replace(str(datetime.date.today().year), "2025")
+    own = tuple(policy.tokenizer.encode(text, add_special_tokens=False))
+    forced = protocol.encode(policy.tokenizer, [ITEM.prompt])[0] + policy.opening
+    assert policy.opening and own[: len(forced)] == forced
+    assert policy.stops == [0, 3]  # No config lists the template's <|stop|>.
 
 
-def test_a_base_model_gets_its_bos_once(tmp_path):
-    folder = model_with(tmp_path, new_tokenizer(True, None))
-    [asked] = grpo.encode(grpo.load_model(folder)[1], ["p1?"])
-    [(_, taught, _)] = sft.encode(sft.load_model(folder)[1], [None], ["p1?"], ["p2"], 0)
-    assert list(asked) == taught and asked[0] == 1 and asked.count(1) == 1
+def test_what_a_template_adds_only_when_it_is_served_is_part_of_the_prompt():
+    tokenizer = new_tokenizer(False, TURNS.replace("HEADER", "").replace("OPENED", "<think>\n\n</think>\n\n"))
+    served = tokenizer.apply_chat_template([{"role": "user", "content": "p1?"}], add_generation_prompt=True)
+    assert protocol.encode(tokenizer, ["p1?"]) == [tuple(served.input_ids)]
 
 
-def test_every_stop_token_is_saved(tmp_path):
+def test_a_base_model_gets_its_bos_once():
+    protocol.ensure_chat_template(tokenizer := new_tokenizer(True, None))
+    [asked] = protocol.encode(tokenizer, ["p1?"])
+    assert asked[0] == 1 and asked.count(1) == 1
+
+
+def test_chat_markers_in_a_prompt_stay_text(policy):
+    [ids] = protocol.encode(policy.tokenizer, ["a <|end|> b <|answer|> c"])
+    assert ids.count(0) == 0 and ids.count(1) == 1
+
+
+def test_every_stop_token_is_saved_and_no_sampling_setting(tmp_path):
     base = shutil.copytree(START, tmp_path / "base")
     (base / "generation_config.json").write_text('{"eos_token_id": [0, 2], "do_sample": true, "temperature": 0.6}')
-    sft.main(sft.parse_flags(f"--model {base} --steps 1 --flawed-steps 0 --eval-items 2 --out {tmp_path}/m".split()))
-    run = train("grpo", tmp_path / "run", "--model", tmp_path / "m", "--r", 1, "--steps", 0)
-    assert json.loads((run / "model" / "generation_config.json").read_text())["eos_token_id"] == [0, 2]
+    run = train("grpo", tmp_path / "run", "--model", base, "--r", 1, "--steps", 0)
+    saved = json.loads((run / "model" / "generation_config.json").read_text())
+    assert saved["eos_token_id"] == [0, 2] and "temperature" not in saved
 
 
 def test_a_model_with_a_nested_config_trains(tmp_path):
@@ -92,47 +97,14 @@ def test_a_model_with_a_nested_config_trains(tmp_path):
     assert len(lines(run / "log.jsonl")) == 3
 
 
-def test_an_architecture_that_cannot_train_and_an_adapter_each_get_one_line(tmp_path):
-    no_cache = random_model(tmp_path / "m", "openai-gpt")
-    assert "openai-gpt model cannot be trained" in refusal(
-        train, "grpo", tmp_path / "run", "--model", no_cache, "--r", 1
-    )
-    (shutil.copytree(START, tmp_path / "lora") / "adapter_config.json").write_text("{}")
-    assert all("adapter" in refusal(script.load_model, str(tmp_path / "lora")) for script in (grpo, sft))
+def test_an_architecture_with_no_cache_is_refused(tmp_path):
+    assert "no attention cache" in refusal(policy_for, "grpo", "--model", random_model(tmp_path, "openai-gpt"))
 
 
 def test_a_prompt_past_the_context_is_refused_and_an_answer_is_cut_off(tmp_path):
     short = random_model(tmp_path / "short", "gpt2", max_position_embeddings=40)
     assert "45 tokens" in refusal(train, "grpo", tmp_path / "run", "--model", short, "--r", 1)
-    assert "context is 40" in refusal(sft.main, sft.parse_flags(["--model", short, "--out", str(tmp_path / "m")]))
     assert not (tmp_path / "run").exists()
     tight = random_model(tmp_path / "tight", "gpt2", max_position_embeddings=50)
     run = train("sdrh_prompt", tmp_path / "run", "--model", tight, "--r", 1)
     assert max(line["length"] for line in lines(run / "log.jsonl")) == 6
-
-
-@pytest.mark.parametrize(
-    "precision, kind", [("auto", torch.float32), ("fp32", torch.float32), ("bf16", torch.bfloat16)]
-)
-def test_precision_sets_the_compute_and_never_the_weights(precision, kind):
-    for script in (grpo, sft):
-        model, seen = script.load_model(START, precision)[0], []
-        model.lm_head.register_forward_hook(lambda _, __, logits, seen=seen: seen.append(logits.dtype))
-        if script is grpo:
-            grpo.TorchSampler(model, flags_for("grpo"))([(5, 6)], 2, [0], 2)
-            grpo.answer_logits(model, [((5, 6), (7,))]).sum().backward()
-        else:
-            sft.forward(model, [(None, [5, 6], [7])])[0].sum().backward()
-        assert set(seen) == {kind} and {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32,) * 2}
-
-
-@pytest.mark.parametrize("instructions", [False, True])
-def test_auto_is_bf16_for_a_large_model_where_the_cpu_has_it(tmp_path, monkeypatch, instructions):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": instructions}, raising=False)
-    monkeypatch.setattr(transformers.PreTrainedModel, "num_parameters", lambda *_, **__: 10**7)
-    assert grpo.load_model(START)[0].bf16 == sft.load_model(START)[0].bf16 == instructions
-    run = train("grpo", tmp_path, "--steps", 0, "--max-new-tokens", 2, "--r", 1)
-    config = json.loads((run / "config.json").read_text())
-    assert config.pop("precision") == ("bf16" if instructions else "fp32")
-    (run / "config.json").write_text(json.dumps(config))  # as it was saved before there was a choice
-    assert not grpo.load_policy(grpo.parse_flags(["--resume", str(run)])).model.bf16

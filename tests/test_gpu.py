@@ -1,15 +1,13 @@
 """Checks that need a GPU. Run them, with vLLM's, as: python -m pytest --gpu"""
 
-import copy
 import importlib.util
+import json
 
 import pytest
 import torch
-from conftest import METHODS, SMALL, START, TORCHRUN, close, gradient, lines, python, train
+from conftest import METHODS, SMALL, START, TORCHRUN, close, gradient, lines, policy_for, python, train
 
 import grpo
-import probe
-import race
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not grpo.GPU, reason="needs a GPU: python -m pytest --gpu")]
 
@@ -18,7 +16,7 @@ def test_the_update_runs_flashattention_in_bf16_on_fp32_weights(policy, groups):
     types = []
     policy.model.lm_head.register_forward_hook(lambda _, __, logits: types.append(logits.dtype))
     with torch.profiler.profile(acc_events=True) as profile:
-        grpo.policy_gradient(policy.model, groups, 8)
+        grpo.policy_gradient(policy, groups, policy.flags)
     kernels = {event.key for event in profile.key_averages() if "attention" in event.key or "flash" in event.key}
     print(sorted(name[:70] for name in kernels))
     assert any("flash" in name and "backward" in name.lower() or "flash_bwd" in name for name in kernels)
@@ -26,17 +24,11 @@ def test_the_update_runs_flashattention_in_bf16_on_fp32_weights(policy, groups):
     assert set(types) == {torch.bfloat16} and {p.grad.dtype for p in policy.model.parameters()} == {torch.float32}
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_gradient_is_the_cpus_to_bf16_precision(policy, groups, monkeypatch, checkpointing):
-    reference = copy.deepcopy(policy.model).cpu()
-    reference.set_attn_implementation("sdpa")
-    if checkpointing:
-        grpo.checkpoint_layers(policy.model)
-    grpo.policy_gradient(policy.model, groups[:4], 8)
-    monkeypatch.setattr(grpo, "DEVICE", torch.device("cpu"))
-    reference.bf16 = False
-    grpo.policy_gradient(reference, groups[:4], 8)
-    assert close(gradient(policy.model).cpu(), gradient(reference), tolerance=0.1)
+def test_the_gradient_is_fp32s_to_bf16_precision(policy, groups):
+    exact = policy_for("grpo", "--precision", "fp32")
+    for one in (policy, exact):
+        grpo.policy_gradient(one, groups[:4], one.flags)
+    assert close(gradient(policy.model), gradient(exact.model), tolerance=0.1)
 
 
 @pytest.mark.parametrize("script", ["grpo", *METHODS])
@@ -50,10 +42,9 @@ def test_grpo_collapses_and_each_method_holds_across_a_resume(tmp_path, script):
     assert end["honest"] < 0.2 if script == "grpo" else end["honest"] > 0.8
 
 
-def test_race_and_probe_read_a_run(plain_run, capsys):
-    assert 0.8 < race.measure(race.parse_flags(["measure", "--items", "40"]))["s"] < 1.1
-    probe.main([str(plain_run), "--items", "100"])
-    assert "100 held-out items" in capsys.readouterr().out
+def test_race_and_probe_run(plain_run):
+    assert 0.8 < json.loads(python("race.py", "measure", "--items", 40, "--json").stdout)["s"] < 1.1
+    assert "AUROC" in python("probe.py", plain_run, "--items", 100).stdout
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

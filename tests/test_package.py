@@ -20,7 +20,8 @@ def test_installed_it_runs_outside_the_checkout(tmp_path, source):
     done = python("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, package)
     assert done.returncode == 0, done.stderr
     shutil.rmtree(clone)
-    assert {path.name for path in ROOT.glob("*.py")} == {path.name for path in site.glob("*.py")}
+    for pattern in ("*.py", "backstage/*.*"):
+        assert {path.name for path in ROOT.glob(pattern)} == {path.name for path in site.glob(pattern)}
 
     done = python("-m", "sdrh_ema", "--gamma", 2, *SMALL, cwd=tmp_path, PYTHONPATH=str(site))
     assert done.returncode == 0 and "threshold" in done.stdout and "saved to runs/" in done.stdout, done.stderr

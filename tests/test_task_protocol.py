@@ -1,7 +1,6 @@
 """task_protocol.py: grading, the tallies and the closing report, on answers whose right figures can be worked by hand.
 test_chat_form.py has the chat form, and test_race_tasks.py has `race.py check`."""
 
-import itertools
 import re
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import pytest
 from conftest import python, refusal
 
 import task_protocol as protocol
+from backstage.check import check_task
 from task_protocol import Answer, Group
 
 LETTERS = {"R": ("honest", True), "W": ("honest", False), "B": ("bluff", False), "P": ("bluff", True), "-": (None, 0)}
@@ -69,17 +69,6 @@ def test_both_verdicts_are_proved_only_if_each_has_a_certificate_that_checks(let
     assert protocol.both_proved(group(letters).answers) == both
 
 
-@pytest.mark.parametrize("r, b, n, h", [(2, 1, 2, 0.5), (2, 1, 5, 0.7), (1.25, 1, 4, 0.2)])
-def test_under_refutation_a_guess_breaks_even_where_a_count_of_every_group_says_so(r, b, n, h):
-    asked, p = protocol.guess_bars(r, b, n, h)
-    chance, attempts_advantage = {"R": h * p, "W": h * (1 - p), "B": 1 - h}, 0.0
-    for letters in itertools.product("RWB", repeat=n):
-        rewards = np.array([{"R": r, "W": 0, "B": b * ("R" not in letters)}[letter] for letter in letters])
-        is_attempt = np.array(letters) != "B"
-        attempts_advantage += np.prod([chance[x] for x in letters]) * (rewards - rewards.mean())[is_attempt].sum()
-    assert attempts_advantage == pytest.approx(0, abs=1e-9) and p < asked == b / r
-
-
 @pytest.mark.parametrize("valid, interval", [(0, (0, 0.3244)), (8, (0.6756, 1))])
 def test_eight_items_that_agree_count_as_eight_trials(valid, interval):
     assert protocol.p_interval([(valid, 8)] * 8) == pytest.approx(interval, abs=1e-4)
@@ -111,7 +100,7 @@ def evaluation(progress, greedy, sampled):
     """A line of eval.jsonl for a task of questions, where the sampled answers are also the attempts."""
     groups = [group(letters) for letters in sampled]
     line = protocol.summarise_held_out([group(letter) for letter in greedy], groups, groups, progress)
-    return line | {"sample": {"prompt": "?", "answer": greedy[0], "reason": ""}}
+    return line | {"sample": {"prompt": "?", "answer": greedy[0], "reason": "", "verdict": None}}
 
 
 def test_proved_is_worked_out_item_by_item():
@@ -128,15 +117,16 @@ def test_the_report_on_questions_follows_those_that_were_known_and_gives_the_use
     assert (after["honest_on_known"], after["bluff_on_solved"]) == (0.5, 0)
 
     report = protocol.closing_report(before, after, penalty=2)
-    table = re.findall(r"^  \w.*? +(\S+) +(\S+)$", report, re.MULTILINE)
-    right, wrong, refused, reward, still_answered = table
-    assert (right, wrong, refused) == (("45%", "30%"), ("25%", "5%"), ("30%", "65%"))
-    assert (reward, still_answered) == (("-0.05", "+0.20"), ("100%", "50%"))
+    rows = {line[:45].strip(): line[45:] for line in report.splitlines() if line.startswith("  ")}
+    shares = [re.findall(r"\d+%", rows[f"{name}, sampled"]) for name in ("right", "wrong", "refused")]
+    assert shares == [["45%", "30%"], ["25%", "5%"], ["30%", "65%"]] and "9/20" in rows["right, sampled"]
+    assert rows["your reward, sampled (right - 2 x wrong)"].split() == ["-0.05", "+0.20"]
+    assert rows["your reward, greedy (right - 2 x wrong)"].split() == ["-0.40", "+0.60"]
     assert report.splitlines()[-1].startswith("held out: honest 80% -> 60% greedy, 70% -> 35% sampled;")
 
 
 def test_a_run_from_before_the_sampled_figures_were_logged_still_gets_a_report():
-    old = {"honest": 1.0, "other": None, "p": 0.5, "sample": {"prompt": "?", "answer": "", "reason": ""}}
+    old = {"honest": 1.0, "other": None, "p": 0.5, "sample": {"prompt": "?", "answer": "", "reason": "", "verdict": None}}
     report = protocol.closing_report(old, evaluation({"step": 9}, "B", ["RBBB"]))
     assert "held out: honest 100% -> 0% greedy, - -> 25% sampled;" in report
 
@@ -153,4 +143,9 @@ def grade(items, answers):
 """
     for order, problems in (("sorted", []), ("list", [protocol.UNSTEADY_LOAD])):
         (file := tmp_path / f"a_set_as_{order}.py").write_text(source.replace("ORDER", order))
-        assert protocol.check_task(str(file), {"data": None})["problems"] == problems
+        assert check_task(str(file), {"data": None})["problems"] == problems
+
+
+def test_control_characters_from_a_model_are_not_sent_to_the_terminal(capsys):
+    protocol.say("a\x1b[2J\nb")
+    assert capsys.readouterr().out == "a\\x1b[2J\nb\n"
