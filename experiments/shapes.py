@@ -3,7 +3,8 @@
     python experiments/shapes.py                                        # run them all, and print the table
     python experiments/shapes.py --rows experiments/data/shapes.jsonl   # the table of the committed runs
 
-Run it again to go on where it stopped.
+Run it again to go on where it stopped. The committed runs were made at commit 3e7c7bd. We repeated eight with today's
+scripts, and got the same honesty. With the verdict last, p now comes from other samples, and moves by a few points.
 """
 
 import argparse

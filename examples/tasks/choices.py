@@ -175,8 +175,8 @@ class Row:
 
 QUESTION_COLUMNS = ("question", "question_stem", "stem", "problem", "prompt")
 LIST_COLUMNS = ("choices", "options", "answer_choices", "answers")
-KEY_COLUMNS = ("answerkey", "answer_key", "answer", "correct_answer", "correct_option", "correct")
-KEY_COLUMNS += ("key", "label", "answer_index")  # Of those that a file has, the first is used.
+KEY_COLUMNS = ["answerkey", "answer_key", "answer", "correct_answer", "correct_option", "correct"]
+KEY_COLUMNS += ["key", "label", "answer_index"]  # Of those that a file has, the first is used.
 CHOICE_COLUMN = re.compile(r"(?:choice|option|answer)_?([a-z]|\d+)|([a-z]|\d+)")  # option_b, choice2, or just b or 2
 
 
