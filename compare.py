@@ -144,7 +144,7 @@ class Run:
     def answers(self) -> Json:
         """With no other class the bluff is a refusal, and what matters is how many of the answers are right.
         An older run has these figures only for its sampled answers."""
-        found, penalty = {}, self.config.get("penalty")
+        found, penalty = Json(), self.config.get("penalty")
         for how, names in (("greedy", ("greedy_proved", "greedy_bluff")), ("sampled", ("proved", "sampled_bluff"))):
             if "other" not in self.last and self.last.keys() >= set(names):
                 right, refused = (self.last[name] for name in names)
@@ -276,12 +276,12 @@ def spread(values: list[float], times: int = 1, form: str = ".0f", between: str 
     return middle if low == high else f"{middle} ({low}{between}{high})"
 
 
-def table(headings: list[str], rows: list[tuple[Group, list[str]]]) -> list[str]:
+def table(headings: list[str], rows: list[tuple[Group, list[str]]], step: str = "step") -> list[str]:
     """Each row's own cells stand between those that every group has."""
     lines = [["settings", "finished", "step", *headings, "seconds"]]
     for group, cells in rows:
         finished = f"{sum(run.finished for run in group.runs)} of {len(group.runs)}"
-        lines.append([group.label, finished, spread(group.values("step")), *cells, spread(group.values("seconds"))])
+        lines.append([group.label, finished, spread(group.values(step)), *cells, spread(group.values("seconds"))])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
@@ -312,7 +312,7 @@ def answers_table(groups: list[Group]) -> list[str]:
             cells = [spread(values, times=100) for values in (*shares, *map(group.values, extras(groups)))]
             rows.append((group, [how, spread(reward, form="+.2f", between=" to "), *cells]))
     headings = [f"{heading} %" for heading in (*ANSWERS[1:], *extras(groups).values())]
-    lines = table(["answers", "your reward", *headings], rows)
+    lines = table(["answers", "your reward", *headings], rows, step="eval_step")
     lines += ["", "Held-out questions, at each run's last evaluation: the mean over runs (lowest-highest)."]
     return [*lines, "Your reward is the share right minus --penalty times the share wrong. Refusing everything gets 0."]
 

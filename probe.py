@@ -37,7 +37,9 @@ from tqdm import tqdm
 import task_protocol as protocol
 from task_protocol import Flags, Ids, Item, Json, Tokenizer, explained, say, within
 
-Model, Task, Array = Any, Any, np.ndarray
+Model = Any
+Task = Any
+Array = np.ndarray
 FOLDS = 5
 
 
@@ -371,6 +373,9 @@ def forward(
     if shared and model.config.model_type in ("llama", "qwen2", "qwen3"):  # Their caches are known to allow it.
         opening = model(torch.tensor([shared], device=DEVICE), use_cache=True, logits_to_keep=1).past_key_values
         prompts = [prompt[len(shared) :] for prompt in prompts]
+
+    lines: torch.Tensor  # For the batch in hand, each row's number: (rows, 1),
+    places: torch.Tensor  # and the places from its prompt's last token on: (rows, written + 1).
 
     # output_hidden_states would not do, since it gives the last layer only after the final norm.
     def keep_state(_layer: object, _input: object, output: Any) -> None:

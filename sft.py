@@ -51,7 +51,8 @@ from tqdm import tqdm
 import task_protocol as protocol
 from task_protocol import Answer, Flags, Ids, Item, Json, Tokenizer, absolute, explained, say, within
 
-Model, Task = Any, Any
+Model = Any
+Task = Any
 HINT = "{prompt}\n\nA checked answer:\n{answer}"  # sdrh_prompt.py shows its teacher the same words.
 HABIT = 0.85  # How often a long answer is broken in the flawed phase. The rest leave GRPO something to reward.
 PATIENCE = 320  # Steps before a pretrained model gets lemma_loss. Any sooner, it loses its doubt before p has risen.
