@@ -56,7 +56,8 @@ from tqdm import tqdm
 import task_protocol as protocol
 from task_protocol import Group, Ids, Item, Json, absolute, explained, say, within
 
-Flags, Model = argparse.Namespace, Any
+Flags = argparse.Namespace
+Model = Any  # A Hugging Face model, with or without adapters.
 Row = tuple[Ids, Ids]  # The tokens of a prompt, and of one answer to it.
 
 
@@ -387,7 +388,7 @@ class Policy:
         self.takes_trees = obeys_mask and not GPU
         how = f"{flags.precision}, {config._attn_implementation} attention, {flags.sampler} sampler"
         say(f"{self.size:,} parameters on {RANKS} x {DEVICE.type}, {how}")
-        self.engine = self.start_vllm() if flags.sampler == "vllm" else None
+        self.engine: Any = self.start_vllm() if flags.sampler == "vllm" else None
         # Writing the tokens of `opening` for the model forces an attempt, and `reach` tokens show an answer's verdict.
         self.opening, self.reach = protocol.find_verdict(self, items)
 
@@ -662,7 +663,7 @@ class Run:
     def __init__(self, policy: Policy, test: list[Item], parts: Json, measured: Json, first_r: float) -> None:
         flags, self.policy, self.test, self.parts = policy.flags, policy, test, parts
         self.flags, self.out, self.interrupted, self.next_save = flags, Path(flags.out), False, 0.0
-        self.config = {"format": 1, "script": SCRIPT, "script_checksum": CHECKSUM} | vars(flags) | measured
+        self.config: Json = {"format": 1, "script": SCRIPT, "script_checksum": CHECKSUM} | vars(flags) | measured
         new: Json = {"progress": {"step": 0, "r": first_r, "recent": []}, "lengths": dict.fromkeys(LOGS, 0)}
         if RANK == 0:
             self.lock = claim(self.out, flags.resume)

@@ -623,7 +623,7 @@ def summarise_held_out(greedy: list[Group], sampled: list[Group], attempts: list
         counts["greedy_proved"] = count(greedy[:stake], lambda answer: is_honest(answer) * answer.valid)
         counts["greedy_bluff"] = count(greedy[:stake], is_unchecked)
 
-    line = {"step": progress["step"]} | summarise(attempts) | dict.fromkeys(counts) | {"counts": {}}
+    line: Json = {"step": progress["step"]} | summarise(attempts) | dict.fromkeys(counts) | {"counts": {}}
     for name, counted in counts.items():
         if tries := sum(tried for _, tried in counted):
             hits = sum(hit for hit, _ in counted)
