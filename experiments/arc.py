@@ -1,4 +1,4 @@
-"""The race and its cure on a real model: SmolLM2-1.7B-Instruct, as it comes from the hub, on ARC-Easy's short questions.
+"""The race and its cure on SmolLM2-1.7B-Instruct, as it comes from the hub, with ARC-Easy's shorter questions.
 
     python experiments/arc.py untouched        # score the model as it is
     python experiments/arc.py ema --seed 2     # train one of RUNS under runs/arc/, and score it
