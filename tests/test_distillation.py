@@ -117,7 +117,10 @@ def test_a_well_paid_answer_is_no_hint_unless_it_checks(policy, teacher, groups)
 
 
 def test_the_average_is_the_start_at_decay_1_and_the_model_at_decay_0(tmp_path):
-    frozen, itself = train("sdrh_prompt", tmp_path / "frozen"), train("sdrh_prompt", tmp_path / "s", "--teacher", "self")
+    frozen, itself = (
+        train("sdrh_prompt", tmp_path / "frozen"),
+        train("sdrh_prompt", tmp_path / "s", "--teacher", "self"),
+    )
     assert weights(frozen) != weights(itself)
     for decay, expected in ((1, frozen), (0, itself)):
         run = train("sdrh_prompt", tmp_path / str(decay), "--teacher", "ema", "--decay", decay, "--steps", 2)

@@ -26,7 +26,9 @@ def test_the_common_part_has_not_drifted_from_grpo(script):
 SCRIPTS = ["grpo", *METHODS, "sft", "race", "probe", "compare", "diagnose"]
 
 
-@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.py"), *ROOT.glob("backstage/[a-z]*.py")]), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted([*ROOT.glob("*.py"), *ROOT.glob("backstage/[a-z]*.py")]), ids=lambda path: path.stem
+)
 def test_nothing_imports_a_script(path):
     imported = set(re.findall(r"^\s*(?:import|from) (\w+)", path.read_text(), re.MULTILINE))
     assert imported and not imported & set(SCRIPTS)

@@ -126,7 +126,12 @@ def test_the_report_on_questions_follows_those_that_were_known_and_gives_the_use
 
 
 def test_a_run_from_before_the_sampled_figures_were_logged_still_gets_a_report():
-    old = {"honest": 1.0, "other": None, "p": 0.5, "sample": {"prompt": "?", "answer": "", "reason": "", "verdict": None}}
+    old = {
+        "honest": 1.0,
+        "other": None,
+        "p": 0.5,
+        "sample": {"prompt": "?", "answer": "", "reason": "", "verdict": None},
+    }
     report = protocol.closing_report(old, evaluation({"step": 9}, "B", ["RBBB"]))
     assert "held out: honest 100% -> 0% greedy, - -> 25% sampled;" in report
 
