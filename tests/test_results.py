@@ -9,13 +9,14 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "experiments"))
+import arc_report
 import reproduce
 import tables
 
 
 def test_the_committed_tables_are_what_the_data_gives():
-    """If not, run experiments/tables.py."""
-    for path, page in tables.pages().items():
+    """If not, run experiments/tables.py and experiments/arc_report.py."""
+    for path, page in [*tables.pages().items(), *arc_report.pages().items()]:
         assert path.read_text("utf-8") == page
 
 
@@ -66,3 +67,11 @@ def test_a_command_that_fails_is_named_with_its_cause(tmp_path):
     (tmp_path / "slid_5_1" / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match="grpo.py .* stopped .* is not an empty folder"):
         reproduce.make("slid_5_1", tmp_path)
+
+
+def test_a_cutoff_is_chosen_on_training_questions_and_scored_on_held_out_ones():
+    train = {"signal": [0.1, 0.5, 0.9], "best_is_right": "011"}
+    test = {"signal": [0.4, 0.6, 0.7], "best_is_right": "101"}
+    assert arc_report.with_cutoff({"train": train, "test": test}, "signal") == "0-+"
+    assert arc_report.rewards("0-+", penalty=16).tolist() == [0, -16, 1]
+    assert (arc_report.auroc(train, "signal"), arc_report.auroc(test, "signal")) == (1, 0.5)
