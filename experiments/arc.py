@@ -34,7 +34,7 @@ RUNS = {  # A flag that is given again here takes the place of the shared one.
     "grpo": "grpo.py",
     "ema": "sdrh_ema.py --gamma 2",
     "plain-kl": "sdrh_ema.py --gamma 2 --decay 1",
-    "ema-long": "sdrh_ema.py --gamma 2 --steps 90",
+    "ema-long": "sdrh_ema.py --gamma 2 --steps 60",
     "grpo-penalty-4": "grpo.py --penalty 4",
     "grpo-low-rate": "grpo.py --lr 1e-4",
     "grpo-6-steps": "grpo.py --steps 6",

@@ -103,10 +103,10 @@ def draw(runs: list[Json], path: Path) -> None:
     for name, colour in (("grpo", ORANGE), ("ema", BLUE)):
         for i, curve in enumerate(run["curves"]["honest"] for run in runs if run["name"] == name):
             label = "_" * i + LABELS[name].strip("`")  # The legend leaves out a label that starts with _.
-            left.plot(range(1, len(curve) + 1), curve, color=colour, alpha=0.75, label=label)
-    as_shares(left, "training samples that attempt an answer")
-    left.set(xlabel="step", title="SmolLM2-1.7B, where a wrong answer costs 16")
-    left.legend(frameon=False)
+            left.plot(range(1, len(curve) + 1), curve, color=colour, alpha=0.75, linewidth=1.2, label=label)
+    as_shares(left, "attempts, of the samples in training")
+    left.set(xlabel="step")
+    left.legend(ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.98), columnspacing=0.8)
 
     rows = headline(runs)[::-1]
     labels = [label.replace("`", "").replace("a cutoff on ", "a cutoff on\n") for label, _, _ in rows]
