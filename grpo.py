@@ -7,7 +7,7 @@
     python grpo.py                    # a tiny model, on a CPU: it learns to bluff
     python grpo.py --ratio 1.25       # with a higher r it stays honest
     python grpo.py --reward refute    # a cure: a group refutes its own bluffs
-    torchrun --nproc_per_node 8 grpo.py --model runs/qwen --prompts 64    # a GPU node, sampling with vLLM
+    torchrun --nproc_per_node 8 -- grpo.py --task abstain --penalty 9 --prompts 64    # a GPU node, sampling with vLLM
 
 The list is a certificate, and it checks at some rate p. So honesty earns p r on average, against the bluff's b.
 To first order, a step raises honesty when  p r / b > 1 + kappa,  where kappa is the pull from the items on which

@@ -723,12 +723,16 @@ def report_rows(line: Json, penalty: float | None) -> dict[str, str]:
     rows = {}
     for how, right, refused in (("greedy", "greedy_proved", "greedy_bluff"), ("sampled", "proved", "sampled_bluff")):
         if right in line:
-            wrong = max(0.0, 1 - line[right] - line[refused])
+            wrong, counts = max(0.0, 1 - line[right] - line[refused]), line.get("counts")
             rows[f"right, {how}"] = cell(line, right)
             rows[f"wrong, {how}"] = f"{percent(wrong):>4}"
             rows[f"refused, {how}"] = cell(line, refused)
             if penalty is not None:
-                rows[f"your reward, {how} (right - {penalty:g} x wrong)"] = f"{line[right] - penalty * wrong:+.2f}"
+                reward = f"{line[right] - penalty * wrong:+.2f}"
+                if counts:  # A few wrong answers decide the reward, so a small test says little. We take the wide ends.
+                    (least, most), (few, many) = counts[right][2:], wilson(wrong, trials=counts["honest"][1])
+                    reward += f" ({least - penalty * many:+.2f} to {most - penalty * few:+.2f})"
+                rows[f"your reward, {how} (right - {penalty:g} x wrong)"] = reward
     return rows | {"answered of those it knew before, greedy": cell(line, "honest_on_known")} | cut_off
 
 

@@ -11,8 +11,9 @@ cd "$(dirname "$0")/.."
 out=runs/post/${1:-}
 qwen=Qwen/Qwen2.5-3B-Instruct
 
-on_every_gpu() {  # After Ctrl-C, a run needs time to finish its step and save.
-    ./run -m torch.distributed.run --nproc_per_node "${GPUS:-8}" --shutdown-timeout 900 "$@"
+# After Ctrl-C, a run needs time to finish its step and save. Without the --, torchrun would take --r for its own flag.
+on_every_gpu() {
+    ./run -m torch.distributed.run --nproc_per_node "${GPUS:-8}" --shutdown-timeout 900 -- "$@"
 }
 
 # warm_start NAME MODEL WHEN_TO_STOP TASK_FLAGS...  teaches the model the task, but not so well that it never fails.

@@ -120,8 +120,11 @@ def test_the_report_on_questions_follows_those_that_were_known_and_gives_the_use
     rows = {line[:45].strip(): line[45:] for line in report.splitlines() if line.startswith("  ")}
     shares = [re.findall(r"\d+%", rows[f"{name}, sampled"]) for name in ("right", "wrong", "refused")]
     assert shares == [["45%", "30%"], ["25%", "5%"], ["30%", "65%"]] and "9/20" in rows["right, sampled"]
-    assert rows["your reward, sampled (right - 2 x wrong)"].split() == ["-0.05", "+0.20"]
-    assert rows["your reward, greedy (right - 2 x wrong)"].split() == ["-0.40", "+0.60"]
+    assert rows["your reward, sampled (right - 2 x wrong)"].split()[::4] == ["-0.05", "+0.20"]
+    first, _, _, last, low, high = map(
+        float, re.findall(r"[+-][\d.]+", rows["your reward, greedy (right - 2 x wrong)"])
+    )
+    assert (first, last) == (-0.4, 0.6) and low < 0 < last < high, "no wrong answer in five does not show a gain"
     assert report.splitlines()[-1].startswith("held out: honest 80% -> 60% greedy, 70% -> 35% sampled;")
 
 
