@@ -108,7 +108,8 @@ def pay(groups: list[Group], r: float, p: float, flags: Flags, rng: random.Rando
 
     --reward refute: one proof of the honest verdict shows that the group's bluffs are false, so they earn nothing.
     This needs a sound checker, and verdicts that exclude each other: a right guess does not refute "I don't know".
-    --reward lottery: the control. An attempt earns the same on average, but by luck, so skill earns nothing."""
+    --reward lottery: the control. An attempt earns the same on average, but by luck, so skill earns nothing.
+    An answer's `worth` is 1, unless the task pays several unchecked verdicts differently."""
     for group in groups:
         has_proof = any(answer.verdict == "honest" and answer.valid == 1 for answer in group.answers)
         for answer in group.answers:
@@ -177,7 +178,7 @@ def main(flags: Flags) -> None:
 
     p, target_r = (saved["p"], saved["r"]) if saved else measure_p_and_r(policy, train, flags)
     say(protocol.what_to_expect(task, train, p, target_r, flags))
-    measured = {"p": p, "r": target_r} | identify(policy, train + test, saved)
+    measured = {"p": p, "r": target_r} | identify(policy, train + test, saved)  # --resume checks these.
     first_r = target_r if flags.generous is None else flags.generous * flags.b / p
     run = Run(policy, test, parts, measured, first_r)
 

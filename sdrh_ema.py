@@ -116,7 +116,8 @@ def pay(groups: list[Group], r: float, p: float, flags: Flags, rng: random.Rando
 
     --reward refute: one proof of the honest verdict shows that the group's bluffs are false, so they earn nothing.
     This needs a sound checker, and verdicts that exclude each other: a right guess does not refute "I don't know".
-    --reward lottery: the control. An attempt earns the same on average, but by luck, so skill earns nothing."""
+    --reward lottery: the control. An attempt earns the same on average, but by luck, so skill earns nothing.
+    An answer's `worth` is 1, unless the task pays several unchecked verdicts differently."""
     for group in groups:
         has_proof = any(answer.verdict == "honest" and answer.valid == 1 for answer in group.answers)
         for answer in group.answers:
@@ -158,7 +159,7 @@ def policy_gradient(policy: "Policy", groups: list[Group], flags: Flags) -> None
 def distill(student: "Policy", teacher: "Policy", groups: list[Group], flags: Flags) -> float:
     """Add to .grad the gradient of  gamma * KL(student || teacher),  summed over an answer's held tokens and averaged
     over the answers. The student is the model that we train. Returns that KL."""
-    is_two_way = flags.distill == "verdict" and protocol.is_open(student.task)
+    is_two_way = flags.distill == "verdict" and protocol.is_open(student.task)  # It has no word for honesty.
     logits = attempt_logits if is_two_way else Policy.logits
     shares, mean_kl = held_rows(student, groups, flags), 0.0
     for rows in micro_batches(list(shares), flags.micro_batch):
@@ -187,9 +188,10 @@ def held_rows(policy: "Policy", groups: list[Group], flags: Flags) -> dict[Row, 
     def held(answer: protocol.Answer) -> Ids:
         if flags.distill == "all":
             return answer.ids
-        if protocol.is_open(policy.task):  # There is one choice for each prompt, made at its first token.
+        if protocol.is_open(policy.task):  # Each prompt has one choice, so any one token can stand for it.
             return verdicts["bluff"][:1]
-        if policy.opening:  # The verdict comes first, and is settled where "ANSWER: YES" parts from "ANSWER: NO".
+        if policy.opening:  # These are the honest verdict's tokens, if the verdict comes first.
+            # It is settled at the fork, where "ANSWER: YES" parts from "ANSWER: NO".
             bluffs = [ids for name, ids in verdicts.items() if name != "honest"]
             fork = max(len(os.path.commonprefix([policy.opening, ids])) for ids in bluffs)
             return answer.ids[:fork] + policy.opening[fork : fork + 1]  # The KL there is the same for either verdict.
@@ -272,7 +274,7 @@ def main(flags: Flags) -> None:
     say(f"To slow any drift, a KL of weight gamma = {flags.gamma:g} holds the model near a teacher, which is a moving")
     say(f"average of its own weights (decay {flags.decay:g}). That gives the checker time to raise p.")
     # <<< method
-    measured = {"p": p, "r": target_r} | identify(policy, train + test, saved)
+    measured = {"p": p, "r": target_r} | identify(policy, train + test, saved)  # --resume checks these.
     first_r = target_r if flags.generous is None else flags.generous * flags.b / p
     run = Run(policy, test, parts, measured, first_r)
 
