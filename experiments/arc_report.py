@@ -11,7 +11,12 @@ from figures import BLUE, GREY, ORANGE, as_shares, panels
 from tables import DATA, ROOT, Json, read, table, with_table
 
 PENALTY = 16
-LABELS = {"grpo": "plain GRPO", "ema": "`sdrh_ema.py --gamma 2`", "plain-kl": "a plain KL (`--decay 1`)"}
+LABELS = {
+    "grpo": "plain GRPO",
+    "ema": "`sdrh_ema.py --gamma 2`",
+    "ema-long": "the same, 60 steps (one seed)",
+    "plain-kl": "a plain KL (one seed)",
+}
 Row = tuple[str, list[str], int]  # a label, each seed's outcomes as arc.py writes them, and the penalty
 
 
@@ -62,7 +67,7 @@ def headline(runs: list[Json]) -> list[Row]:
 def summary(runs: list[Json]) -> str:
     rows: list[list[object]] = []
     for label, seeds, penalty in headline(runs):
-        by_seed = ", ".join(f"{rewards(outcomes, penalty).mean():+.2f}" for outcomes in seeds) * (len(seeds) > 1)
+        by_seed = ", ".join(f"{rewards(outcomes, penalty).mean():.2f}" for outcomes in seeds) * (len(seeds) > 1)
         rows.append(
             [label, *(f"{share:.1%}" for share in shares(seeds)), reward_with_interval(seeds, penalty), by_seed]
         )
@@ -100,6 +105,7 @@ def pages() -> dict[Path, str]:
 
 def draw(runs: list[Json], path: Path) -> None:
     figure, (left, right) = panels(2)
+    figure.set_figheight(4.2)
     for name, colour in (("grpo", ORANGE), ("ema", BLUE)):
         for i, curve in enumerate(run["curves"]["honest"] for run in runs if run["name"] == name):
             label = "_" * i + LABELS[name].strip("`")  # The legend leaves out a label that starts with _.
