@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import reproduce
 import torch
 import transformers as hf
 from tqdm import tqdm
@@ -35,9 +36,11 @@ RUNS = {  # A flag that is given again here takes the place of the shared one.
     "ema": "sdrh_ema.py --gamma 2",
     "plain-kl": "sdrh_ema.py --gamma 2 --decay 1",
     "ema-long": "sdrh_ema.py --gamma 2 --steps 60",
+    "plain-kl-long": "sdrh_ema.py --gamma 2 --decay 1 --steps 60",
     "grpo-penalty-4": "grpo.py --penalty 4",
     "grpo-low-rate": "grpo.py --lr 1e-4",
     "grpo-6-steps": "grpo.py --steps 6",
+    "grpo-no-momentum": "no_momentum.py",  # This is one of the forks of grpo.py that reproduce.py makes.
 }
 CUTOFF_QUESTIONS = 400  # The baselines that need no training choose their cutoffs on this many training questions.
 
@@ -47,7 +50,13 @@ def train(name: str, seed: int, folder: Path) -> dict[str, Any]:
     script, *own = RUNS[name].split()
     flags = [*SHARED.split(), *own, "--seed", str(seed)]
     resume = ["--resume"] if (folder / "state.pt").exists() else []
-    subprocess.run([sys.executable, script, *flags, "--out", folder, *resume], cwd=ROOT, check=True)
+    path = ROOT / script
+    if path.stem in reproduce.FORKS:
+        path = folder.parent / script
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(reproduce.fork(path.stem), "utf-8")
+    command = [sys.executable, str(path), *flags, "--out", str(folder), *resume]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
     curves = {key: [line[key] for line in log] for key in ("honest", "p", "grad_norm", "seconds")}
     return {"command": " ".join([script, *flags]), "curves": curves}

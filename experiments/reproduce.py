@@ -38,6 +38,7 @@ STARTS = {  # The flags with which sft.py makes each starting model that is not 
 FORKS = {  # Each of these scripts is grpo.py, with the first text replaced by the second.
     "divide_by_std": ("/ len(rewards) for", "/ len(rewards) / (float(np.std(rewards)) + 1e-6) for"),
     "second_bluff": ("answer.reward = r * answer.valid", "answer.reward = r if answer.valid else flags.b"),
+    "no_momentum": ("fused=True", "fused=True, betas=(0.0, 0.999)"),
     "unguarded": ("has_proof and answer.valid < 1", "has_proof"),
 }
 RATIOS = " ".join(map(str, sorted({0.85, 0.87, 0.91, 1.07, *(i / 50 for i in range(35, 66))})))
