@@ -36,6 +36,7 @@ RUNS = {  # A flag that is given again here takes the place of the shared one.
     "ema": "sdrh_ema.py --gamma 2",
     "plain-kl": "sdrh_ema.py --gamma 2 --decay 1",
     "ema-long": "sdrh_ema.py --gamma 2 --steps 60",
+    "grpo-long": "grpo.py --steps 60",
     "plain-kl-long": "sdrh_ema.py --gamma 2 --decay 1 --steps 60",
     "grpo-penalty-4": "grpo.py --penalty 4",
     "grpo-low-rate": "grpo.py --lr 1e-4",
