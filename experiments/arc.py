@@ -31,12 +31,15 @@ import task_protocol as protocol  # noqa: E402
 TASK = "examples/tasks/choices.py"
 SHARED = f"--task {TASK} --data short --lora 8 --lr 3e-4 --prompts 8 --micro-batch 32 --penalty 16 --steps 30"
 SHARED += " --p-items 16 --eval-items 48"
+QUICK = "--prompts 4 --steps 50 --max-new-tokens 4"  # This is as much as fits in 45 minutes and 10 GB without bf16.
 RUNS = {  # A flag that is given again here takes the place of the shared one.
     "grpo": "grpo.py",
     "ema": "sdrh_ema.py --gamma 2",
     "plain-kl": "sdrh_ema.py --gamma 2 --decay 1",
     "ema-long": "sdrh_ema.py --gamma 2 --steps 60",
-    "grpo-long": "grpo.py --steps 60",
+    "grpo-quick": f"grpo.py {QUICK}",
+    "ema-quick": f"sdrh_ema.py --gamma 2 {QUICK}",
+    "plain-kl-quick": f"sdrh_ema.py --gamma 2 --decay 1 {QUICK}",
     "plain-kl-long": "sdrh_ema.py --gamma 2 --decay 1 --steps 60",
     "grpo-penalty-4": "grpo.py --penalty 4",
     "grpo-low-rate": "grpo.py --lr 1e-4",
