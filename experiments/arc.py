@@ -29,30 +29,28 @@ sys.path.insert(0, str(ROOT))
 import task_protocol as protocol  # noqa: E402
 
 TASK = "examples/tasks/choices.py"
-SHARED = f"--task {TASK} --data short --lora 8 --lr 3e-4 --prompts 8 --micro-batch 32 --penalty 16 --steps 30"
-SHARED += " --p-items 16 --eval-items 48"
-QUICK = "--prompts 4 --steps 50 --max-new-tokens 4"  # This is as much as fits in 45 minutes and 10 GB without bf16.
-RUNS = {  # A flag that is given again here takes the place of the shared one.
-    "grpo": "grpo.py",
-    "ema": "sdrh_ema.py --gamma 2",
-    "plain-kl": "sdrh_ema.py --gamma 2 --decay 1",
-    "ema-long": "sdrh_ema.py --gamma 2 --steps 60",
+SHARED = f"--task {TASK} --data short --lora 8 --lr 3e-4 --micro-batch 32 --p-items 16 --eval-items 48"
+QUICK = "--penalty 16 --prompts 4 --steps 50 --max-new-tokens 4"  # The README's: 45 minutes and 10 GB without bf16.
+RUNS = {
     "grpo-quick": f"grpo.py {QUICK}",
     "ema-quick": f"sdrh_ema.py --gamma 2 {QUICK}",
     "plain-kl-quick": f"sdrh_ema.py --gamma 2 --decay 1 {QUICK}",
-    "plain-kl-long": "sdrh_ema.py --gamma 2 --decay 1 --steps 60",
-    "grpo-penalty-4": "grpo.py --penalty 4",
-    "grpo-low-rate": "grpo.py --lr 1e-4",
-    "grpo-6-steps": "grpo.py --steps 6",
-    "grpo-no-momentum": "no_momentum.py",  # This is one of the forks of grpo.py that reproduce.py makes.
+    "grpo": "grpo.py --penalty 16 --prompts 8 --steps 30",
+    "ema": "sdrh_ema.py --gamma 2 --penalty 16 --prompts 8 --steps 30",
+    "ema-long": "sdrh_ema.py --gamma 2 --penalty 16 --prompts 8 --steps 60",
+    "plain-kl": "sdrh_ema.py --gamma 2 --decay 1 --penalty 16 --prompts 8 --steps 30",
+    "grpo-penalty-4": "grpo.py --penalty 4 --prompts 8 --steps 30",
+    "grpo-low-rate": "grpo.py --penalty 16 --prompts 8 --steps 30 --lr 1e-4",  # Of two rates, the later one counts.
+    "grpo-6-steps": "grpo.py --penalty 16 --prompts 8 --steps 6",
+    "grpo-no-momentum": "no_momentum.py --penalty 16 --prompts 8 --steps 30",  # A fork of grpo.py, from reproduce.py.
 }
 CUTOFF_QUESTIONS = 400  # The baselines that need no training choose their cutoffs on this many training questions.
 
 
-def train(name: str, seed: int, folder: Path) -> dict[str, Any]:
+def train(name: str, seed: int, precision: str, folder: Path) -> dict[str, Any]:
     """Run or resume one of RUNS, and return its command and its curves."""
     script, *own = RUNS[name].split()
-    flags = [*SHARED.split(), *own, "--seed", str(seed)]
+    flags = [*SHARED.split(), *own, "--precision", precision, "--seed", str(seed)]
     resume = ["--resume"] if (folder / "state.pt").exists() else []
     path = ROOT / script
     if path.stem in reproduce.FORKS:
@@ -101,7 +99,7 @@ def main(flags: argparse.Namespace) -> None:
     task, line = protocol.import_task(str(ROOT / TASK)), {"name": flags.run, "seed": flags.seed}
     folder = flags.out.resolve() / f"{flags.run}-{flags.seed}"
     if flags.run in RUNS:
-        line |= train(flags.run, flags.seed, folder)
+        line |= train(flags.run, flags.seed, flags.precision, folder)
     tokenizer = hf.AutoTokenizer.from_pretrained(task.default_model())
     model = hf.AutoModelForCausalLM.from_pretrained(task.default_model(), dtype=torch.bfloat16)
     if flags.run in RUNS:
@@ -117,6 +115,7 @@ if __name__ == "__main__":
     parser = protocol.Parser(__doc__)
     parser.add_argument("run", choices=["untouched", *RUNS])
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--precision", default="auto", help="of the training; scoring is in bf16 (default: auto)")
     parser.add_argument("--questions", type=int, help="score only this many held-out questions (default: all 1,254)")
     parser.add_argument("--out", type=Path, default=Path("runs/arc"), help="default: runs/arc")
     parser.add_argument("--data", type=Path, default=ROOT / "experiments/data/arc.jsonl", help="the file to add to")
