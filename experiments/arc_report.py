@@ -11,20 +11,23 @@ from figures import BLUE, GREY, ORANGE, as_shares, panels
 from tables import DATA, ROOT, Json, read, table, with_table
 
 PENALTY = 16
-LABELS = {
-    "grpo": "plain GRPO",
-    "ema": "`sdrh_ema.py --gamma 2`",
-    "ema-long": "the same, 60 steps (one seed)",
-    "plain-kl": "a plain KL (one seed)",
+LABELS = {  # The method of each run in the main table, and its prompts and steps.
+    "grpo-quick": ("plain GRPO", "4 × 50"),
+    "plain-kl-quick": ("a plain KL", "4 × 50"),
+    "ema-quick": ("`sdrh_ema.py --gamma 2`", "4 × 50"),
+    "grpo": ("plain GRPO", "8 × 30"),
+    "plain-kl": ("a plain KL", "8 × 30"),
+    "ema": ("`sdrh_ema.py --gamma 2`", "8 × 30"),
+    "ema-long": ("`sdrh_ema.py --gamma 2`", "8 × 60"),
 }
-Row = tuple[str, list[str], int]  # a label, each seed's outcomes as arc.py writes them, and the penalty
+Row = tuple[str, str, list[str]]  # a method, its prompts and steps, and each seed's outcomes as arc.py writes them
 
 
-def rewards(outcomes: str, penalty: int) -> np.ndarray:
+def rewards(outcomes: str, penalty: int = PENALTY) -> np.ndarray:
     return np.array([{"+": 1, "0": 0, "-": -penalty}[outcome] for outcome in outcomes])
 
 
-def with_cutoff(untouched: Json, signal: str, penalty: int = PENALTY) -> str:
+def with_cutoff(untouched: Json, signal: str) -> str:
     """The outcomes of giving the best letter only if `signal` reaches the cutoff that suits the training questions."""
 
     def outcomes(scored: Json, cutoff: float) -> str:
@@ -32,7 +35,7 @@ def with_cutoff(untouched: Json, signal: str, penalty: int = PENALTY) -> str:
         return "".join("0" if value < cutoff else "+" if right == "1" else "-" for value, right in pairs)
 
     train = untouched["train"]
-    best = max(sorted({*train[signal], np.inf}), key=lambda cutoff: rewards(outcomes(train, cutoff), penalty).sum())
+    best = max(sorted({*train[signal], np.inf}), key=lambda cutoff: rewards(outcomes(train, cutoff)).sum())
     return outcomes(untouched["test"], best)
 
 
@@ -47,7 +50,7 @@ def shares(seeds: list[str]) -> list[float]:
     return ["".join(seeds).count(outcome) / len("".join(seeds)) for outcome in "+-0"]
 
 
-def reward_with_interval(seeds: list[str], penalty: int) -> str:
+def reward_with_interval(seeds: list[str], penalty: int = PENALTY) -> str:
     """The interval is over the questions, each with its mean over the seeds."""
     each = np.mean([rewards(outcomes, penalty) for outcomes in seeds], axis=0)
     return f"{each.mean():+.2f} ± {1.96 * each.std() / len(each) ** 0.5:.2f}" if each.any() else "0"
@@ -55,23 +58,21 @@ def reward_with_interval(seeds: list[str], penalty: int) -> str:
 
 def headline(runs: list[Json]) -> list[Row]:
     [untouched] = (run for run in runs if run["name"] == "untouched")
-    rows = [("untouched", [untouched["test"]["greedy"]], PENALTY)]
-    for name, label in LABELS.items():
-        if seeds := [run["test"]["greedy"] for run in runs if run["name"] == name]:
-            rows.append((label, seeds, PENALTY))
+    rows = [("untouched", "", [untouched["test"]["greedy"]])]
+    for name, (method, length) in LABELS.items():
+        rows.append((method, length, [run["test"]["greedy"] for run in runs if run["name"] == name]))
     for signal, label in (("log_odds", "its odds of attempting"), ("best_share", "its best letter's share")):
-        rows.append((f"no training: a cutoff on {label}", [with_cutoff(untouched, signal)], PENALTY))
+        rows.append((f"no training: a cutoff on {label}", "", [with_cutoff(untouched, signal)]))
     return rows
 
 
 def summary(runs: list[Json]) -> str:
     rows: list[list[object]] = []
-    for label, seeds, penalty in headline(runs):
-        by_seed = ", ".join(f"{rewards(outcomes, penalty).mean():.2f}" for outcomes in seeds) * (len(seeds) > 1)
-        rows.append(
-            [label, *(f"{share:.1%}" for share in shares(seeds)), reward_with_interval(seeds, penalty), by_seed]
-        )
-    return table(["", "right", "wrong", "refused", "reward", "by seed"], rows)
+    for method, length, seeds in headline(runs):
+        by_seed = ", ".join(f"{rewards(outcomes).mean():.2f}" for outcomes in seeds) if length else ""
+        parts = [f"{share:.1%}" for share in shares(seeds)]
+        rows.append([method, length, *parts, reward_with_interval(seeds), by_seed])
+    return table(["", "prompts × steps", "right", "wrong", "refused", "reward", "by seed"], rows)
 
 
 def every_run(runs: list[Json]) -> str:
@@ -106,23 +107,24 @@ def pages() -> dict[Path, str]:
 def draw(runs: list[Json], path: Path) -> None:
     figure, (left, right) = panels(2)
     figure.set_figheight(4.2)
-    for name, colour in (("grpo", ORANGE), ("ema", BLUE)):
+    for name, colour in (("grpo-quick", ORANGE), ("ema-quick", BLUE)):
         for i, curve in enumerate(run["curves"]["honest"] for run in runs if run["name"] == name):
-            label = "_" * i + LABELS[name].strip("`")  # The legend leaves out a label that starts with _.
+            label = "_" * i + LABELS[name][0].strip("`")  # The legend leaves out a label that starts with _.
             left.plot(range(1, len(curve) + 1), curve, color=colour, alpha=0.75, linewidth=1.2, label=label)
     as_shares(left, "attempts, of the samples in training")
     left.set(xlabel="step")
     left.legend(ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.98), columnspacing=0.8)
 
     rows = headline(runs)[::-1]
-    labels = [label.replace("`", "").replace("a cutoff on ", "a cutoff on\n") for label, _, _ in rows]
+    labels = [f"{method}, {length}" if length else method.replace("on ", "on\n") for method, length, _ in rows]
+    labels = [label.replace("`", "") for label in labels]
     start = np.zeros(len(rows))
-    parts = np.array([shares(seeds) for _, seeds, _ in rows]).T
+    parts = np.array([shares(seeds) for _, _, seeds in rows]).T
     for part, name, colour in zip(parts, ("right", "wrong", "refused"), ("#009E73", "black", "#CCCCCC"), strict=True):
         right.barh(labels, 100 * part, left=start, color=colour, label=name)
         start += 100 * part
-    for place, (_, seeds, penalty) in enumerate(rows):
-        right.text(102, place, reward_with_interval(seeds, penalty), va="center")
+    for place, (_, _, seeds) in enumerate(rows):
+        right.text(102, place, reward_with_interval(seeds), va="center")
     right.text(102, len(rows) - 0.3, "reward", color=GREY)
     right.set(xlim=(0, 100), xlabel="% of held-out questions, greedy")
     right.legend(
