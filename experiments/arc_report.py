@@ -106,7 +106,7 @@ def pages() -> dict[Path, str]:
 
 def draw(runs: list[Json], path: Path) -> None:
     figure, (left, right) = panels(2)
-    figure.set_figheight(4.2)
+    figure.set_figheight(4.8)
     for name, colour in (("grpo-quick", ORANGE), ("ema-quick", BLUE)):
         for i, curve in enumerate(run["curves"]["honest"] for run in runs if run["name"] == name):
             label = "_" * i + LABELS[name][0].strip("`")  # The legend leaves out a label that starts with _.
